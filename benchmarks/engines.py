@@ -1,0 +1,119 @@
+"""One engine in its own process: reads a job, then runs it once for each further line of standard input."""
+
+import functools
+import json
+import os
+import pathlib
+import resource
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+Rows = list[list[int]]
+Engine = Callable[[Rows], Rows]
+
+
+def load_decodax(model: str, options: dict[str, Any]) -> Engine:
+    import decodax
+
+    generator = decodax.load(model, dtype="float32")
+    return lambda rows: [list(results[0].tokens) for results in generator.generate(rows, **options)]
+
+
+def load_reference(model: str) -> Any:
+    """The transformers model of a checkpoint, in float32."""
+    import torch
+    import transformers
+
+    seq2seq = transformers.AutoConfig.from_pretrained(model).is_encoder_decoder
+    kind = transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
+    return kind.from_pretrained(model, dtype=torch.float32).eval()
+
+
+def load_transformers(model: str, options: dict[str, Any], batch_size: int) -> Engine:
+    import torch
+
+    reference = load_reference(model)
+    seq2seq = reference.config.is_encoder_decoder
+    eos = reference.generation_config.eos_token_id
+    side = "right" if seq2seq else "left"
+    pad = functools.partial(torch.nn.utils.rnn.pad_sequence, batch_first=True, padding_side=side)
+
+    def run(rows: Rows) -> Rows:
+        order = sorted(range(len(rows)), key=lambda index: len(rows[index]))
+        outputs = {}
+        for start in range(0, len(rows), batch_size):
+            indices = order[start : start + batch_size]
+            batch = [torch.tensor(rows[index]) for index in indices]
+            ids, mask = pad(batch), pad([torch.ones_like(row) for row in batch])
+            generated = reference.generate(ids, attention_mask=mask, **options)[:, 1 if seq2seq else ids.shape[1] :]
+            for index, row in zip(indices, generated.tolist(), strict=True):
+                outputs[index] = row[: row.index(eos) + 1] if eos in row else row
+        return [outputs[index] for index in range(len(rows))]
+
+    return run
+
+
+def converted(model: str) -> pathlib.Path:
+    """The folder of CTranslate2's copy of a checkpoint."""
+    return pathlib.Path.home() / ".cache" / "decodax-benchmarks" / model.replace("/", "--")
+
+
+def convert(model: str) -> None:
+    import ctranslate2
+
+    if not (converted(model) / "model.bin").exists():
+        converter = ctranslate2.converters.TransformersConverter(model)
+        converter.convert(str(converted(model)), quantization="float32", force=True)
+
+
+def load_ctranslate2(model: str, options: dict[str, Any], streams: int, batch_size: int, mkl: bool) -> Engine:
+    os.environ["CT2_USE_MKL"] = str(int(mkl))
+    import ctranslate2
+
+    folder = converted(model)
+    seq2seq = (folder / "shared_vocabulary.json").exists()
+    words = json.loads((folder / ("shared_vocabulary.json" if seq2seq else "vocabulary.json")).read_text("utf-8"))
+    ids = {word: index for index, word in enumerate(words)}
+    kind = ctranslate2.Translator if seq2seq else ctranslate2.Generator
+    threads = max(1, (os.cpu_count() or 1) // streams)
+    engine = kind(str(folder), compute_type="float32", inter_threads=streams, intra_threads=threads)
+    shortest, longest = options.get("min_new_tokens", 0), options["max_new_tokens"]
+
+    def run(rows: Rows) -> Rows:
+        batch = [[words[token] for token in row] for row in rows]
+        # With `max_batch_size`, CTranslate2 sorts by length and hands the batches to its streams.
+        size = min(batch_size, -(-len(rows) // streams))
+        common = {"beam_size": options["num_beams"], "max_batch_size": size, "return_end_token": True}
+        if seq2seq:
+            results = engine.translate_batch(batch, min_decoding_length=shortest, max_decoding_length=longest, **common)
+            return [[ids[word] for word in result.hypotheses[0]] for result in results]
+        results = engine.generate_batch(
+            batch, min_length=shortest, max_length=longest, include_prompt_in_result=False, **common
+        )
+        return [result.sequences_ids[0] for result in results]
+
+    return run
+
+
+LOADERS = {"decodax": load_decodax, "transformers": load_transformers, "ctranslate2": load_ctranslate2}
+
+
+def serve() -> None:
+    job = json.loads(sys.stdin.readline())
+    engine = LOADERS[job["engine"]](job["model"], job["options"], **job["setting"])
+    calls = [[row] for row in job["inputs"]] if job["one_call_each"] else [job["inputs"]]
+    for _ in sys.stdin:
+        start = time.perf_counter()
+        outputs = [row for call in calls for row in engine(call)]
+        seconds = time.perf_counter() - start
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        print(json.dumps({"seconds": seconds, "peak_bytes": peak, "outputs": outputs}), flush=True)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) > 1:
+        convert(sys.argv[1])
+    else:
+        serve()

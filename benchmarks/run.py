@@ -1,0 +1,117 @@
+"""Times decodax, CTranslate2 and transformers on the same token ids, each in its own process, taking turns.
+
+python benchmarks/run.py translate translate-one --sentences newstest2013.en
+"""
+
+import argparse
+import itertools
+import json
+import os
+import pathlib
+import statistics
+import subprocess
+import sys
+import time
+from typing import Any
+
+from workloads import WORKLOADS, Workload
+
+ENGINES = str(pathlib.Path(__file__).with_name("engines.py"))
+
+
+class Worker:
+    """An engine's process. Its first run is the cold one: imports, loading and compiling count."""
+
+    def __init__(self, python: str, job: dict[str, Any]) -> None:
+        self.name, self.setting = job["engine"], job["setting"]
+        start = time.perf_counter()
+        environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false", "TRANSFORMERS_VERBOSITY": "error"}
+        self.process = subprocess.Popen(
+            [python, ENGINES], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
+        )
+        print(json.dumps(job), file=self.process.stdin, flush=True)
+        self.last = self._ask()
+        self.cold = time.perf_counter() - start
+        self.times: list[float] = []
+
+    def _ask(self) -> dict[str, Any]:
+        assert self.process.stdout is not None
+        print(file=self.process.stdin, flush=True)
+        if not (answer := self.process.stdout.readline()):
+            raise SystemExit(f"the {self.name} process failed")
+        return json.loads(answer)
+
+    def run(self) -> None:
+        self.last = self._ask()
+        self.times.append(self.last["seconds"])
+
+    def close(self) -> None:
+        self.process.communicate()
+
+
+def settings(engine: str, workload: Workload) -> list[dict[str, Any]]:
+    """Every setting worth trying; the fastest is the one compared."""
+    if engine != "ctranslate2":
+        return [{"batch_size": 32} if engine == "transformers" else {}]
+    alone = workload.one_call_each or workload.count == 1
+    grid = itertools.product([1] if alone else [1, 2], [16, 64] if workload.count > 64 else [16], [False, True])
+    return [{"streams": streams, "batch_size": size, "mkl": mkl} for streams, size, mkl in grid]
+
+
+def fastest(python: str, job: dict[str, Any], candidates: list[dict[str, Any]]) -> Worker:
+    best = None
+    for setting in candidates:
+        worker = Worker(python, job | {"setting": setting})
+        print(f"  {worker.name} {setting}: first run {worker.last['seconds']:.2f} s", file=sys.stderr)
+        if best is None or worker.last["seconds"] < best.last["seconds"]:
+            best, worker = worker, best
+        if worker is not None:
+            worker.close()
+    assert best is not None
+    return best
+
+
+def measure(name: str, arguments: argparse.Namespace) -> None:
+    workload = WORKLOADS[name]
+    inputs = workload.inputs(arguments.sentences, arguments.articles, arguments.skip)
+    job = dict(model=workload.model, options=workload.options, inputs=inputs, one_call_each=workload.one_call_each)
+    if "ctranslate2" in arguments.engines:
+        subprocess.run([arguments.peer_python, ENGINES, workload.model], check=True)
+    workers = []
+    for engine in arguments.engines:
+        python = sys.executable if engine == "decodax" else arguments.peer_python
+        workers.append(fastest(python, job | {"engine": engine}, settings(engine, workload)))
+    for turn, worker in itertools.product(range(arguments.rounds), workers):
+        if worker.name != "transformers" or turn < arguments.transformers_rounds:
+            worker.run()
+    first = workers[0]
+    for worker in workers:
+        worker.close()
+        ratio = statistics.median(theirs / ours for theirs, ours in zip(worker.times, first.times, strict=False))
+        equal = sum(a == b for a, b in zip(worker.last["outputs"], first.last["outputs"], strict=True))
+        print(
+            f"| {name} | {worker.name} | {statistics.median(worker.times):.2f} | {ratio:.2f} | {equal}/{len(inputs)} "
+            f"| {worker.cold:.1f} | {worker.last['peak_bytes'] / 1e9:.1f} | {worker.setting or ''} |",
+            flush=True,
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
+    parser.add_argument("--sentences", help="English sentences, one a line")
+    parser.add_argument("--articles", help="long English texts: JSON lines with the field `text`")
+    parser.add_argument("--skip", type=int, default=0, help="leave out the first texts, to time others")
+    parser.add_argument("--engines", nargs="+", default=["decodax", "ctranslate2", "transformers"])
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--transformers_rounds", type=int, default=1, help="fewer, since it is the slowest by far")
+    parser.add_argument("--peer_python", default=sys.executable, help="a Python with ctranslate2 and transformers")
+    arguments = parser.parse_args()
+    print(f"| workload | engine | warm s | × {arguments.engines[0]}'s time | equal | cold s | peak GB | setting |")
+    print("|---" * 8 + "|", flush=True)
+    for name in arguments.workloads:
+        measure(name, arguments)
+
+
+if __name__ == "__main__":
+    main()

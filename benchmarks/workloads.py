@@ -1,0 +1,64 @@
+"""What the benchmark runs: a model, token ids and search options under transformers' names."""
+
+import dataclasses
+import json
+import pathlib
+from typing import Any
+
+import huggingface_hub
+import tokenizers
+
+TRANSLATE = "translate English to German: "
+T5 = "google-t5/t5-small"
+FLAN = "google/flan-t5-small"
+BART = "facebook/bart-large-cnn"
+GPT2 = "openai-community/gpt2"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def read_texts(path: str) -> list[str]:
+    """One text a line: plain, or the field `text` of a .jsonl file."""
+    lines = pathlib.Path(path).read_text(encoding="utf-8-sig").strip().split("\n")
+    return [json.loads(line)["text"] for line in lines] if path.endswith(".jsonl") else lines
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Workload:
+    model: str
+    count: int
+    options: dict[str, Any]
+    # With a length, inputs are articles cut to it; without, whole sentences to translate.
+    input_length: int | None = None
+    one_call_each: bool = False
+
+    def inputs(self, sentences: str | None, articles: str | None, skip: int) -> list[list[int]]:
+        flag, path = ("--articles", articles) if self.input_length else ("--sentences", sentences)
+        if path is None:
+            raise SystemExit(f"this workload needs {flag}")
+        tokenizer = tokenizers.Tokenizer.from_file(huggingface_hub.hf_hub_download(self.model, "tokenizer.json"))
+        texts = read_texts(path)[skip:]
+        if self.input_length:
+            tokenizer.enable_truncation(self.input_length)
+            rows = [row.ids for row in tokenizer.encode_batch(texts) if len(row.ids) == self.input_length]
+        else:
+            rows = [row.ids for row in tokenizer.encode_batch([TRANSLATE + text for text in texts])]
+        if len(rows) < self.count:
+            raise SystemExit(f"{path} has {len(rows)} usable texts, and the workload needs {self.count}")
+        return rows[: self.count]
+
+
+def _fixed(num_beams: int, length: int, **options: Any) -> dict[str, Any]:
+    return {"num_beams": num_beams, "min_new_tokens": length, "max_new_tokens": length, **options}
+
+
+_TRANSLATION = {"num_beams": 4, "max_new_tokens": 128, "early_stopping": True}
+# CTranslate2 cannot force tokens, so BART's own processors are off for every engine.
+_PLAIN_BART = {"no_repeat_ngram_size": 0, "forced_bos_token_id": None, "forced_eos_token_id": None}
+
+WORKLOADS = {
+    "translate": Workload(model=T5, count=250, options=_TRANSLATION),
+    "translate-one": Workload(model=T5, count=16, options=_TRANSLATION, one_call_each=True),
+    "summarise": Workload(model=BART, count=4, input_length=512, options=_fixed(4, 64, **_PLAIN_BART)),
+    "long-prompt": Workload(model=SMOL, count=2, input_length=512, options=_fixed(8, 64)),
+    "greedy-one": Workload(model=GPT2, count=1, input_length=32, options=_fixed(1, 64)),
+}

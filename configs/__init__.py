@@ -1,0 +1,1 @@
+"""Frozen descriptions of models, masks and searches. Nothing here imports JAX."""

@@ -1,0 +1,102 @@
+"""Search settings, under transformers' names. None means unset: `Generator` then takes the checkpoint's value."""
+
+import dataclasses
+from collections.abc import Hashable
+from typing import Literal
+
+from .base import Config
+from .serialization import register
+
+DEFAULT_MAX_NEW_TOKENS = 512
+
+
+def as_ids(value: int | tuple[int, ...] | None) -> tuple[int, ...]:
+    return () if value is None else (value,) if isinstance(value, int) else value
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Search(Config):
+    """What every strategy shares.
+
+    Attributes:
+        max_new_tokens: Counts EOS. With no `max_length` either, the limit is 512.
+        max_length: Like `min_length`, it counts the decoder's prefix too.
+        min_new_tokens: EOS is banned until this many tokens exist.
+        pad_token_id: Fills `Hypotheses.tokens` after each one's end (unset: 0). It never marks padding in an input.
+        forced_bos_token_id: Follows a prefix of one token.
+        forced_eos_token_id: Is the last token when the length limit is reached.
+        begin_suppress_tokens: Are banned at the first step that is not forced.
+        processors: Your own `Processor`s, or configs registered with `build_processor`. They run last.
+    """
+
+    max_new_tokens: int | None = None
+    max_length: int | None = None
+    min_new_tokens: int | None = None
+    min_length: int | None = None
+    eos_token_id: int | tuple[int, ...] | None = None
+    pad_token_id: int | None = None
+    repetition_penalty: float | None = None
+    no_repeat_ngram_size: int | None = None
+    bad_words_ids: tuple[tuple[int, ...], ...] | None = None
+    forced_bos_token_id: int | None = None
+    forced_eos_token_id: int | tuple[int, ...] | None = None
+    suppress_tokens: tuple[int, ...] | None = None
+    begin_suppress_tokens: tuple[int, ...] | None = None
+    processors: tuple[Hashable, ...] = ()
+
+    def validate(self) -> None:
+        self._at_least(1, "max_new_tokens")
+        self._at_least(2, "max_length")
+        self._at_least(0, "min_new_tokens", "min_length", "no_repeat_ngram_size")
+        self._positive("repetition_penalty")
+        for end in ("min", "max"):
+            if getattr(self, f"{end}_new_tokens") is not None and getattr(self, f"{end}_length") is not None:
+                raise ValueError(f"{end}_new_tokens and {end}_length set the same limit; give one of them")
+        if () in (self.bad_words_ids or ()):
+            raise ValueError("bad_words_ids holds an empty word")
+        self.check_ids(None)
+
+    def check_ids(self, vocab_size: int | None) -> None:
+        """Raises if a token id is negative or, once the vocabulary is known, beyond it."""
+        single = ("eos_token_id", "forced_bos_token_id", "forced_eos_token_id")
+        named = {name: as_ids(getattr(self, name)) for name in (*single, "suppress_tokens", "begin_suppress_tokens")}
+        named["bad_words_ids"] = tuple(token for word in self.bad_words_ids or () for token in word)
+        for name, ids in named.items():
+            for token in ids:
+                if token < 0 or (vocab_size is not None and token >= vocab_size):
+                    known = f" of {vocab_size}" if vocab_size else ""
+                    raise ValueError(f"{name} holds {token}, which is outside the vocabulary{known}")
+
+
+@register
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Greedy(Search):
+    """Takes the best token at each step."""
+
+
+@register
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BeamSearch(Search):
+    """Keeps the `num_beams` best sequences at each step.
+
+    Attributes:
+        num_return_sequences: Unset is 1.
+        length_penalty: The exponent α; unset is 1.
+        length_penalty_form: A score is the summed log-probs over n**α ("power") or ((5 + n) / 6)**α ("gnmt").
+        early_stopping: Once `num_beams` sequences are finished, True stops; False (and unset) stops when the best
+            live beam would lose at its present length; "never" stops when it would lose at any length.
+        rule: Whose beam search this reproduces.
+    """
+
+    num_beams: int = 4
+    num_return_sequences: int | None = None
+    length_penalty: float | None = None
+    length_penalty_form: Literal["power", "gnmt"] = "power"
+    early_stopping: bool | Literal["never"] | None = None
+    rule: Literal["transformers"] = "transformers"
+
+    def validate(self) -> None:
+        super().validate()
+        self._at_least(1, "num_beams", "num_return_sequences")
+        if (self.num_return_sequences or 1) > self.num_beams:
+            raise ValueError(f"num_return_sequences={self.num_return_sequences} exceeds num_beams={self.num_beams}")

@@ -1,0 +1,30 @@
+"""`tokens_to_scores`: all that search knows of a model."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from flax import struct
+from jaxtyping import Array, Float, Int
+
+# (token_ids [rows, 1], cache) -> (logits or log-probs [rows, vocab], cache), and optionally extras for processors.
+# Row b·K + k is beam k of input b.
+TokensToScores = Callable[[Array, Any], tuple[Any, ...]]
+
+
+class Steppable(Protocol):
+    def extend_step(self, states: Any, token_ids: Any, /) -> tuple[Any, Float[Array, "rows length vocab"]]: ...
+
+
+class DecoderScores(struct.PyTreeNode):
+    """A closure that is a pytree, so its weights can be arguments of a compiled search and not constants."""
+
+    decoder: Steppable
+
+    def __call__(self, token_ids: Int[Array, "rows 1"], cache: Any) -> tuple[Float[Array, "rows vocab"], Any]:
+        cache, logits = self.decoder.extend_step(cache, token_ids)
+        return logits[:, -1], cache
+
+
+def make_tokens_to_scores(decoder: Steppable) -> TokensToScores:
+    """Wraps anything with `extend_step(states, token_ids) -> (states, logits)`. Under jit, call it inside."""
+    return DecoderScores(decoder)

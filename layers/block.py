@@ -1,0 +1,42 @@
+"""The one block: self-attention, optional cross-attention and feed-forward, each with its residual and norm."""
+
+import dataclasses
+from typing import Any
+
+from flax import nnx
+from jaxtyping import Array, Float
+
+from ..configs.layers import BlockConfig
+from ..configs.masks import Bidirectional
+from . import attention, feed_forward  # noqa: F401 (importing them registers their builders)
+from .linear import dropout
+from .norms import build_norm
+from .protocol import LayerContext, LayerSite, StateSpec, build_layer
+
+
+class Block(nnx.Module):
+    """Each layer is an attribute under its config's field name, and its norm is `<name>_norm`."""
+
+    def __init__(self, config: BlockConfig, site: LayerSite) -> None:
+        self.config = config
+        cross_site = dataclasses.replace(site, cross=True, default_mask=Bidirectional())
+        sites = {"attention": site, "cross_attention": cross_site, "feed_forward": site}
+        self.names = tuple(name for name in sites if getattr(config, name) is not None)
+        for name in self.names:
+            setattr(self, name, build_layer(getattr(config, name), sites[name]))
+            setattr(self, f"{name}_norm", build_norm(config.norm, site.dim, rngs=site.rngs, dtype=site.dtype))
+
+    def init_states(self, spec: StateSpec) -> dict[str, Any]:
+        layers = {name: getattr(self, name) for name in self.names}
+        return {name: layer.init_states(spec) if hasattr(layer, "init_states") else None for name, layer in layers.items()}
+
+    def __call__(
+        self, x: Float[Array, "batch length dim"], states: dict[str, Any] | None, context: LayerContext
+    ) -> tuple[Float[Array, "batch length dim"], dict[str, Any]]:
+        updated, pre_norm = {}, self.config.norm_place == "pre"
+        for index, name in enumerate(self.names):
+            norm, state = getattr(self, f"{name}_norm"), None if states is None else states[name]
+            y, updated[name] = getattr(self, name)(norm(x) if pre_norm else x, state, context.fold_in(2 * index))
+            x = x + dropout(y, self.config.dropout, context.fold_in(2 * index + 1).dropout_key)
+            x = x if pre_norm else norm(x)
+        return x, updated

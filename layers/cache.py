@@ -1,0 +1,154 @@
+"""The write-once cache: a key stays where it was written, and beam search only permutes a table of ancestors.
+
+Before a search, tokens go to the prompt part, one copy for each input. `fork` adds a generated part that all of an
+input's beams write to. Each new token takes the lowest slot that no live beam descends from, so the slots in use stay
+near the front, and number far fewer than beams × steps.
+"""
+
+from typing import Self
+
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int
+
+from .softmax import Keys
+from .tokens import Tokens
+
+
+def _generated_capacity(window: int | None, num_beams: int, steps: int) -> int:
+    return num_beams * min(steps, window or steps)
+
+
+def _as_tokens(positions: Int[Array, "batch slots"]) -> Tokens:
+    return Tokens(position=positions, segment=(positions >= 0).astype(jnp.int32))
+
+
+class Placement(struct.PyTreeNode):
+    """Where one call's tokens go and what its queries then read: worked out once for all the layers of a window.
+
+    Attributes:
+        slots: Past the end for a token that is not kept.
+        fresh: Set when the tokens are read directly, because writing them could overwrite keys that they need.
+    """
+
+    slots: Int[Array, "batch new"]
+    prompt: Tokens
+    generated: Tokens | None = None
+    lineage: Bool[Array, "batch beams generated"] | None = None
+    fresh: Tokens | None = None
+
+
+class SlotTable(struct.PyTreeNode):
+    """The absolute position in each slot (-1: empty), and which generated slots each beam descends from."""
+
+    window: int | None = struct.field(pytree_node=False)
+    prompt: Int[Array, "batch prompt"]
+    generated: Int[Array, "batch generated"] | None = None
+    lineage: Bool[Array, "batch beams generated"] | None = None
+
+    def fork(self, num_beams: int, steps: int) -> Self:
+        if self.lineage is not None:
+            raise ValueError("this cache is already forked into beams; search from the one that prefill gave")
+        batch, capacity = len(self.prompt), _generated_capacity(self.window, num_beams, steps)
+        return self.replace(
+            generated=jnp.full((batch, capacity), -1, jnp.int32), lineage=jnp.zeros((batch, num_beams, capacity), bool)
+        )
+
+    def follow(self, parents: Int[Array, "batch beams"]) -> Self:
+        assert self.lineage is not None
+        return self.replace(lineage=jnp.take_along_axis(self.lineage, parents[:, :, None], axis=1))
+
+    def holds(self, time_step: Int[Array, " batch"], count: Int[Array, " batch"]) -> Bool[Array, " batch"]:
+        """Whether the prompt part has each key that `count` more tokens need, and room for their own."""
+        capacity = self.prompt.shape[1]
+        first = jnp.maximum(time_step - (self.window - 1), 0) if self.window else jnp.zeros_like(time_step)
+        kept = ((self.prompt >= first[:, None]) & (self.prompt < time_step[:, None])).sum(axis=1)
+        return (kept == time_step - first) & ((capacity == self.window) | (time_step + count <= capacity))
+
+    def place(self, tokens: Tokens) -> tuple[Self, Placement]:
+        return self._place_in_prompt(tokens) if self.lineage is None else self._place_in_generated(tokens)
+
+    def _place_in_prompt(self, tokens: Tokens) -> tuple[Self, Placement]:
+        (batch, capacity), real = self.prompt.shape, tokens.segment != 0
+        start = tokens.position[:, :1]
+        # Setting the time step back empties the later slots.
+        before = jnp.where(self.prompt < start, self.prompt, -1)
+        kept = real & (tokens.position >= start + real.sum(axis=1, keepdims=True) - capacity)
+        slots = jnp.where(kept, tokens.position % max(capacity, 1), capacity)
+        after = before.at[jnp.arange(batch)[:, None], slots].set(tokens.position, mode="drop")
+        if capacity == self.window and real.shape[1] > 1:
+            return self.replace(prompt=after), Placement(slots, _as_tokens(before), fresh=tokens)
+        return self.replace(prompt=after), Placement(slots, _as_tokens(after))
+
+    def _place_in_generated(self, tokens: Tokens) -> tuple[Self, Placement]:
+        assert self.generated is not None and self.lineage is not None
+        if tokens.position.shape[1] != 1:
+            raise ValueError(f"a cache that is forked into beams takes 1 token a step, got {tokens.position.shape[1]}")
+        batch, num_beams, capacity = self.lineage.shape
+        position, lineage = tokens.regroup(batch).position, self.lineage
+        if self.window:
+            lineage &= self.generated[:, None, :] > position[:, :, None] - self.window
+        free = ~lineage.any(axis=1)
+        slots = (jnp.cumsum(free, axis=1)[:, None, :] <= jnp.arange(num_beams)[None, :, None]).sum(axis=2)
+        lineage |= slots[:, :, None] == jnp.arange(capacity)[None, None, :]
+        generated = jnp.where(free, -1, self.generated).at[jnp.arange(batch)[:, None], slots].set(position, mode="drop")
+        placement = Placement(slots, _as_tokens(self.prompt), _as_tokens(generated), lineage)
+        return self.replace(generated=generated, lineage=lineage), placement
+
+
+class Stored(struct.PyTreeNode):
+    """Keys and values that all of an input's beams share."""
+
+    keys: Float[Array, "batch kv_heads slots head_dim"]
+    values: Float[Array, "batch kv_heads slots head_dim"]
+
+    def fork(self, num_beams: int, steps: int) -> Self:
+        return self
+
+    def follow(self, parents: Int[Array, "batch beams"]) -> Self:
+        return self
+
+    def write(self, new: "Stored", slots: Int[Array, "batch new"]) -> Self:
+        batch, kv_heads = self.keys.shape[:2]
+        # With the heads indexed too, XLA scatters in place and does not transpose the cache.
+        index = (jnp.arange(batch)[:, None, None], jnp.arange(kv_heads)[None, :, None], slots[:, None, :])
+        return self.replace(
+            keys=self.keys.at[index].set(new.keys, mode="drop"),
+            values=self.values.at[index].set(new.values, mode="drop"),
+        )
+
+    def at(self, tokens: Tokens, lineage: Bool[Array, "batch beams slots"] | None = None) -> Keys:
+        return Keys(self.keys, self.values, tokens, lineage)
+
+
+class KeyValueCache(struct.PyTreeNode):
+    """One self-attention layer's keys and values. With a `window`, it keeps only that many for each beam."""
+
+    window: int | None = struct.field(pytree_node=False)
+    looks_ahead: bool = struct.field(pytree_node=False)
+    prompt: Stored
+    generated: Stored | None = None
+
+    def empty_table(self) -> SlotTable:
+        batch, _, capacity, _ = self.prompt.keys.shape
+        return SlotTable(self.window, jnp.full((batch, capacity), -1, jnp.int32))
+
+    def fork(self, num_beams: int, steps: int) -> Self:
+        batch, kv_heads, _, head_dim = self.prompt.keys.shape
+        shape = (batch, kv_heads, _generated_capacity(self.window, num_beams, steps), head_dim)
+        dtype = self.prompt.keys.dtype
+        return self.replace(generated=Stored(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)))
+
+    def follow(self, parents: Int[Array, "batch beams"]) -> Self:
+        return self
+
+    def extend(self, new: Stored, placement: Placement) -> tuple[Self, list[Keys]]:
+        """Writes the new keys and values, and returns all that their queries may read."""
+        if self.generated is not None and placement.generated is not None:
+            generated = self.generated.write(new, placement.slots)
+            parts = [self.prompt.at(placement.prompt), generated.at(placement.generated, placement.lineage)]
+            return self.replace(generated=generated), parts
+        prompt = self.prompt.write(new, placement.slots)
+        if placement.fresh is not None:
+            return self.replace(prompt=prompt), [self.prompt.at(placement.prompt), new.at(placement.fresh)]
+        return self.replace(prompt=prompt), [prompt.at(placement.prompt)]

@@ -1,0 +1,44 @@
+"""The position-wise layer, plain or gated."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from ..configs.layers import FeedForwardConfig
+from .linear import Linear, dropout
+from .protocol import LayerContext, LayerSite, build_layer
+
+_ACTIVATIONS = {
+    "relu": jax.nn.relu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+    "silu": jax.nn.silu,
+}
+
+
+class FeedForward(nnx.Module):
+    """When gated, `up` gives the gates and then the values, in one product."""
+
+    def __init__(self, config: FeedForwardConfig, site: LayerSite) -> None:
+        self.config = config
+        hidden, init = config.hidden_dim or 4 * site.dim, {"bias": config.bias, "rngs": site.rngs, "dtype": site.dtype}
+        self.up = Linear(site.dim, 2 * hidden if config.gated else hidden, **init)
+        self.down = Linear(hidden, site.dim, **init)
+
+    def __call__(
+        self, x: Float[Array, "batch length dim"], state: Any, context: LayerContext
+    ) -> tuple[Float[Array, "batch length dim"], Any]:
+        activation, hidden = _ACTIVATIONS[self.config.activation], self.up(x)
+        if self.config.gated:
+            gate, value = jnp.split(hidden, 2, axis=-1)
+            hidden = activation(gate) * value
+        else:
+            hidden = activation(hidden)
+        return self.down(dropout(hidden, self.config.dropout, context.dropout_key)), state
+
+
+build_layer.register(FeedForwardConfig, FeedForward)

@@ -1,0 +1,48 @@
+"""Rotary angles and T5's distance buckets."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from ..configs.positions import LinearScaling, Llama3Scaling, RelativePositions, RotaryPositions
+from .biases import RelativeBias
+
+
+def rotary_frequencies(config: RotaryPositions, head_dim: int) -> Float[np.ndarray, " half"]:
+    frequencies = float(config.base) ** -(np.arange(0, head_dim, 2) / head_dim)
+    scaling = config.scaling
+    if isinstance(scaling, LinearScaling):
+        frequencies /= scaling.factor
+    elif isinstance(scaling, Llama3Scaling):
+        turns = frequencies * scaling.original_max_position_embeddings / (2 * math.pi)
+        kept = np.interp(turns, [scaling.low_freq_factor, scaling.high_freq_factor], [0, 1])
+        frequencies *= kept + (1 - kept) / scaling.factor
+    return frequencies.astype(np.float32)
+
+
+def rotate(
+    x: Float[Array, "batch length *heads head_dim"], positions: Int[Array, "batch length"], config: RotaryPositions
+) -> Float[Array, "batch length *heads head_dim"]:
+    """Angles are float32 whatever `x` is: bfloat16 cannot tell position 256 from 257."""
+    angles = positions.astype(jnp.float32)[:, :, None] * rotary_frequencies(config, x.shape[-1])[None, None]
+    cos, sin = (jnp.expand_dims(part(angles), tuple(range(2, x.ndim - 1))) for part in (jnp.cos, jnp.sin))
+    first, second = jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+
+def distance_buckets(config: RelativePositions, bidirectional: bool) -> Int[np.ndarray, " distances"]:
+    """The bucket of each key position minus query position, from -max_distance to max_distance."""
+    offset = np.arange(-config.max_distance, config.max_distance + 1)
+    buckets = config.num_buckets // 2 if bidirectional else config.num_buckets
+    distance = np.abs(offset) if bidirectional else np.maximum(-offset, 0)
+    exact = buckets // 2
+    # In float32, as T5 was trained: some distances lie right on a bucket's edge.
+    growth = np.log(np.maximum(distance, 1).astype(np.float32) / exact) / math.log(config.max_distance / exact)
+    logarithmic = np.minimum(exact + (growth * (buckets - exact)).astype(int), buckets - 1)
+    return np.where(distance < exact, distance, logarithmic) + buckets * (bidirectional & (offset > 0))
+
+
+def relative_bias(table: Float[Array, "buckets heads"], config: RelativePositions, bidirectional: bool) -> RelativeBias:
+    return RelativeBias(table[distance_buckets(config, bidirectional)].T.astype(jnp.float32))

@@ -1,0 +1,103 @@
+"""Attention over one set of keys, in a form that merges with the results for other sets."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from ..configs.masks import Mask
+from .biases import Bias
+from .linear import dropout, is_few_rows
+from .masks import dense_mask, within_segments
+from .tokens import Tokens
+
+# Finite, so that a query that sees nothing gives exp(-inf - LOWEST) = 0 and not NaN.
+LOWEST = float(jnp.finfo(jnp.float32).min)
+
+
+class Queries(struct.PyTreeNode):
+    """Scaled queries, grouped by the KV head that they read."""
+
+    vectors: Float[Array, "batch kv_heads group target head_dim"]
+    tokens: Tokens
+
+
+class Keys(struct.PyTreeNode):
+    """Keys and values. Under beam search, `lineage` says which of them are each query's ancestors."""
+
+    keys: Float[Array, "batch kv_heads source head_dim"]
+    values: Float[Array, "batch kv_heads source head_dim"]
+    tokens: Tokens
+    lineage: Bool[Array, "batch target source"] | None = None
+
+
+class Pattern(struct.PyTreeNode):
+    """What shapes the attention weights, beside the queries and keys."""
+
+    mask: Mask = struct.field(pytree_node=False)
+    bias: Bias | None = None
+    dropout_rate: float = struct.field(pytree_node=False, default=0.0)
+    dropout_key: PRNGKeyArray | None = None
+
+
+class Partial(struct.PyTreeNode):
+    """With weights exp(logit - shift): their sum, and the sum of the values under them."""
+
+    shift: Float[Array, "batch kv_heads group target 1"]
+    total: Float[Array, "batch kv_heads group target 1"]
+    weighted: Float[Array, "batch kv_heads group target head_dim"]
+
+    def merge(self, other: "Partial") -> Self:
+        shift = jax.lax.stop_gradient(jnp.maximum(self.shift, other.shift))
+        ours, theirs = jnp.exp(self.shift - shift), jnp.exp(other.shift - shift)
+        return self.replace(
+            shift=shift,
+            total=ours * self.total + theirs * other.total,
+            weighted=ours * self.weighted + theirs * other.weighted,
+        )
+
+    def output(self) -> Float[Array, "batch kv_heads group target head_dim"]:
+        """Zero for a query that sees nothing."""
+        return self.weighted / jnp.where(self.total == 0, 1, self.total)
+
+    def log_total(self) -> Float[Array, "batch kv_heads group target 1"]:
+        return self.shift + jnp.log(jnp.where(self.total == 0, 1, self.total))
+
+
+def seen(queries: Queries, keys: Keys, mask: Mask) -> Bool[Array, "batch 1 target source"]:
+    shown = dense_mask(within_segments(mask), queries.tokens, keys.tokens)
+    return shown if keys.lineage is None else shown & keys.lineage[:, None]
+
+
+def _logits(queries: Queries, keys: Keys, pattern: Pattern) -> Float[Array, "batch kv_heads group target source"]:
+    batch, kv_heads, group, target, head_dim = queries.vectors.shape
+    flat = queries.vectors.reshape(batch, kv_heads, group * target, head_dim)
+    if is_few_rows(group * target):
+        logits = jnp.einsum("bhsd,bhtd->bhst", keys.keys, flat, preferred_element_type=jnp.float32)
+        logits = jax.lax.optimization_barrier(logits).swapaxes(2, 3)
+    else:
+        logits = jnp.einsum("bhtd,bhsd->bhts", flat, keys.keys, preferred_element_type=jnp.float32)
+    logits = logits.reshape(batch, kv_heads, group, target, -1)
+    if pattern.bias is not None:
+        bias = pattern.bias.values(queries.tokens, keys.tokens).astype(jnp.float32)
+        heads = (1, 1) if bias.shape[1] == 1 else (kv_heads, group)
+        logits += bias.reshape(batch, *heads, *bias.shape[2:])
+    return jnp.where(seen(queries, keys, pattern.mask)[:, :, None], logits, -jnp.inf)
+
+
+def attend_densely(
+    queries: Queries, keys: Keys, pattern: Pattern, shift: Float[Array, "batch kv_heads group target 1"] | None = None
+) -> Partial:
+    """Attention with all the logits at once. `shift` defaults to each query's largest logit."""
+    logits = _logits(queries, keys, pattern)
+    if shift is None:
+        shift = jnp.maximum(jax.lax.stop_gradient(logits).max(axis=-1, keepdims=True), LOWEST)
+    weights = jnp.exp(logits - shift)
+    batch, kv_heads, group, target, source = weights.shape
+    kept = dropout(weights, pattern.dropout_rate, pattern.dropout_key).astype(keys.values.dtype)
+    weighted = jnp.matmul(
+        kept.reshape(batch, kv_heads, group * target, source), keys.values, preferred_element_type=jnp.float32
+    )
+    return Partial(shift, weights.sum(axis=-1, keepdims=True), weighted.reshape(queries.vectors.shape))

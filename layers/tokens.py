@@ -1,0 +1,67 @@
+"""Where each token stands: all that a mask may know about it."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Array, ArrayLike, Int
+
+
+def concrete(value: Any) -> np.ndarray | None:
+    """The value on the host, or None while it is being traced."""
+    return None if isinstance(value, jax.core.Tracer) else np.asarray(value)
+
+
+def row_lengths(lengths: Int[ArrayLike, " batch"] | None, batch: int, width: int) -> Int[Array, " batch"]:
+    """Checked counts of real tokens in right-padded rows. None means that all are real."""
+    if lengths is None:
+        return jnp.full((batch,), width, jnp.int32)
+    known = concrete(lengths)
+    lengths = jnp.asarray(lengths)
+    if lengths.shape != (batch,) or not jnp.issubdtype(lengths.dtype, jnp.integer):
+        raise ValueError(f"lengths must be {batch} integers, one a row, got {lengths.dtype}{list(lengths.shape)}")
+    if known is not None and ((known < 0) | (known > width)).any():
+        raise ValueError(f"lengths must be between 0 and the rows' width of {width}, got {known.tolist()}")
+    return lengths.astype(jnp.int32)
+
+
+class Tokens(struct.PyTreeNode):
+    """Absolute positions and segment ids, where segment 0 is padding."""
+
+    position: Int[Array, "batch length"]
+    segment: Int[Array, "batch length"]
+    prefix_length: Int[Array, "batch length"] | None = None
+
+    @classmethod
+    def of(
+        cls,
+        batch: int,
+        length: int,
+        *,
+        lengths: Int[ArrayLike, " batch"] | None = None,
+        segment_ids: Int[ArrayLike, "batch length"] | None = None,
+        prefix_lengths: Int[ArrayLike, " batch"] | Int[ArrayLike, "batch length"] | None = None,
+        offset: Int[ArrayLike, " batch"] | int = 0,
+    ) -> Self:
+        """Rows that are right-padded to `lengths`, or packed. `offset` counts the tokens already cached.
+
+        Positions restart wherever the segment id changes.
+        """
+        index = jnp.broadcast_to(jnp.arange(length, dtype=jnp.int32), (batch, length))
+        if segment_ids is None:
+            segment = (index < row_lengths(lengths, batch, length)[:, None]).astype(jnp.int32)
+        else:
+            segment = jnp.asarray(segment_ids, jnp.int32)
+            if lengths is not None or segment.shape != index.shape:
+                raise ValueError(f"give either lengths, or segment ids of shape {list(index.shape)}")
+            index = index - jax.lax.cummax(jnp.where(segment != jnp.roll(segment, 1, axis=1), index, 0), axis=1)
+        prefix = None
+        if prefix_lengths is not None:
+            prefix = jnp.broadcast_to(jnp.asarray(prefix_lengths, jnp.int32).reshape(batch, -1), index.shape)
+        return cls(position=index + jnp.asarray(offset, jnp.int32).reshape(-1, 1), segment=segment, prefix_length=prefix)
+
+    def regroup(self, batch: int) -> Self:
+        """Sets the beams of each input side by side, as that input's queries."""
+        return jax.tree.map(lambda array: array.reshape(batch, -1), self)

@@ -1,0 +1,1 @@
+"""The host side: text, scheduling and the command line."""
