@@ -21,23 +21,26 @@ _ACTIVATIONS = {
 
 
 class FeedForward(nnx.Module):
-    """When gated, `up` gives the gates and then the values, in one product."""
+    """When gated, `gate_up` replaces `up` and gives the gates and then the values, in one product."""
 
     def __init__(self, config: FeedForwardConfig, site: LayerSite) -> None:
         self.config = config
         hidden, init = config.hidden_dim or 4 * site.dim, {"bias": config.bias, "rngs": site.rngs, "dtype": site.dtype}
-        self.up = Linear(site.dim, 2 * hidden if config.gated else hidden, **init)
+        if config.gated:
+            self.gate_up = Linear(site.dim, 2 * hidden, **init)
+        else:
+            self.up = Linear(site.dim, hidden, **init)
         self.down = Linear(hidden, site.dim, **init)
 
     def __call__(
         self, x: Float[Array, "batch length dim"], state: Any, context: LayerContext
     ) -> tuple[Float[Array, "batch length dim"], Any]:
-        activation, hidden = _ACTIVATIONS[self.config.activation], self.up(x)
+        activation = _ACTIVATIONS[self.config.activation]
         if self.config.gated:
-            gate, value = jnp.split(hidden, 2, axis=-1)
+            gate, value = jnp.split(self.gate_up(x), 2, axis=-1)
             hidden = activation(gate) * value
         else:
-            hidden = activation(hidden)
+            hidden = activation(self.up(x))
         return self.down(dropout(hidden, self.config.dropout, context.dropout_key)), state
 
 

@@ -1,0 +1,110 @@
+"""A family is a preset, and transformers' names for its config fields and tensors. Both directions use one table."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ..configs.layers import AttentionConfig, FeedForwardConfig
+from ..configs.models import EncoderDecoderConfig, ModelConfig
+
+Fields = Mapping[str, Any]
+
+# transformers' names; of those that mean the same, the first is written.
+_ACTIVATIONS = {
+    "relu": "relu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "silu": "silu",
+    "swish": "silu",
+}
+
+
+def read_activation(name: str) -> str:
+    if name not in _ACTIVATIONS:
+        raise ValueError(f"the activation {name!r} is not supported; decodax has {', '.join(_ACTIVATIONS)}")
+    return _ACTIVATIONS[name]
+
+
+def write_activation(name: str) -> str:
+    return next(theirs for theirs, ours in _ACTIVATIONS.items() if ours == name)
+
+
+def in_both_stacks(*paths: str) -> tuple[str, ...]:
+    return tuple(f"{stack}.{path}" for stack in ("encoder", "decoder") for path in paths)
+
+
+def _explicit(config: Any) -> Any:
+    """The same model with its derived sizes written out, so that equal models compare equal."""
+    if isinstance(config, EncoderDecoderConfig):
+        return config.override(encoder=_explicit(config.encoder), decoder=_explicit(config.decoder))
+    changes = {}
+    for name in ("attention", "cross_attention"):
+        if isinstance(attention := getattr(config.block, name), AttentionConfig):
+            kv_heads, _, head_dim = attention.head_shape(config.dim, config.num_heads)
+            # The back end changes no result, and transformers has no field for it.
+            changes[f"block.{name}"] = attention.override(num_kv_heads=kv_heads, head_dim=head_dim, backend="auto")
+    if isinstance(feed_forward := config.block.feed_forward, FeedForwardConfig):
+        changes["block.feed_forward.hidden_dim"] = feed_forward.hidden_dim or 4 * config.dim
+    return config.override(changes)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Family:
+    """How to read and write the checkpoints of one `model_type`.
+
+    Attributes:
+        fields: For each plain field of config.json, the config paths that take its value.
+        read_rest: Config changes for the fields that are not plain; `write_rest` is its inverse.
+        fixed: Fields for which only transformers' default is supported.
+        tensors: For each of our modules or bare parameters, theirs. `{}` is the layer; a tuple is fused.
+        base: Their prefix for all but the head, which some checkpoints leave out.
+        embedding_copies: Other names under which the embedding table may be stored.
+        unused: A regular expression for stored tensors that transformers ignores too.
+        transposed: Their projections are [in, out].
+        token_ids: Generation defaults, for a checkpoint that states none.
+    """
+
+    model_type: str
+    architecture: str
+    preset: ModelConfig
+    fields: Mapping[str, tuple[str, ...]]
+    read_rest: Callable[[Fields], dict[str, Any]]
+    write_rest: Callable[[Any], dict[str, Any]]
+    fixed: Fields = dataclasses.field(default_factory=dict)
+    tensors: Mapping[str, str | tuple[str, ...]]
+    base: str = ""
+    embedding_copies: tuple[str, ...] = ()
+    unused: str = ""
+    transposed: bool = False
+    token_ids: Fields = dataclasses.field(default_factory=dict)
+
+    def read(self, fields: Fields) -> ModelConfig:
+        for name, supported in {"quantization_config": None, **self.fixed}.items():
+            if fields.get(name, supported) != supported:
+                raise ValueError(f"config.json sets {name}={fields[name]!r:.80}, which decodax does not implement")
+        changes = {
+            path: read_activation(fields[name]) if path.endswith(".activation") else fields[name]
+            for name, paths in self.fields.items()
+            if name in fields
+            for path in paths
+        }
+        return self.preset.override(changes | self.read_rest(fields))
+
+    def write(self, config: ModelConfig) -> dict[str, Any] | None:
+        """The fields of config.json, or None if the family cannot express this model exactly."""
+        if type(config) is not type(self.preset):
+            return None
+        config = _explicit(config)
+        try:
+            fields = {"model_type": self.model_type, "architectures": [self.architecture]}
+            for name, (path, *_) in self.fields.items():
+                value = functools.reduce(getattr, path.split("."), config)
+                if value is None:
+                    return None
+                fields[name] = write_activation(value) if path.endswith(".activation") else value
+            fields |= self.write_rest(config)
+            return fields if _explicit(self.read(fields)) == config else None
+        except (AttributeError, ValueError):  # The model has layers or sizes that the family cannot have.
+            return None

@@ -1,0 +1,94 @@
+"""Chooses the few array shapes that a stream of requests is decoded in, since each one costs a compile."""
+
+import dataclasses
+import os
+from collections.abc import Iterator, Sequence
+
+import jax
+
+from ..configs.layers import AttentionConfig
+from ..configs.models import DecoderConfig
+from ..decoding.plan import Plan, Settings
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Request:
+    """One input. `settings` has one row."""
+
+    index: int
+    source: list[int] | None
+    prefix: list[int]
+    settings: Settings
+
+    @property
+    def length(self) -> int:
+        return len(self.source or ()) + len(self.prefix) - 1
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Shape:
+    """`slots` inputs decode together, and `staged` are prefilled together."""
+
+    slots: int
+    staged: int
+    source: int
+    prompt: int
+
+
+def bucket(size: int, smallest: int = 1, fine_from: int = 512) -> int:
+    """Rounds up to a power of two or, beyond `fine_from`, also to three quarters of one."""
+    power = max(smallest, 1 << max(size - 1, 0).bit_length())
+    return power * 3 // 4 if power > max(fine_from, smallest) and size <= power * 3 // 4 else power
+
+
+def _memory() -> int:
+    stats = jax.local_devices()[0].memory_stats()
+    return stats["bytes_limit"] if stats else os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def _slot_bytes(config: DecoderConfig, plan: Plan, source: int, prompt: int) -> int:
+    """About what one input needs: its keys and values, its lineage and a step's scores."""
+    total = 16 * plan.num_beams * config.vocab_size + plan.num_beams**2 * plan.steps
+    for block in map(config.block_at, range(config.num_layers)):
+        width, window = config.dim, prompt + plan.steps
+        if isinstance(attention := block.attention, AttentionConfig):
+            kv_heads, _, head_dim = attention.head_shape(config.dim, config.num_heads)
+            width = kv_heads * head_dim
+            if attention.mask is not None and attention.mask.lookback is not None:
+                window = attention.mask.lookback + 1
+        total += 8 * width * (source + min(prompt, window) + plan.num_beams * min(plan.steps, window))
+    return total
+
+
+def _shape(config: DecoderConfig, plan: Plan, requests: Sequence[Request], slots: int | None) -> Shape:
+    longest_prompt = max(len(request.prefix) for request in requests) - 1
+    prompt = longest_prompt and bucket(longest_prompt, 32)
+    source = 0 if requests[0].source is None else bucket(max(len(request.source or ()) for request in requests), 64)
+    needed, memory = _slot_bytes(config, plan, source, prompt), _memory()
+    if needed > memory:
+        raise ValueError(
+            f"{plan.num_beams} beams of up to {plan.steps} tokens after {source + prompt} need {needed / 1e9:.0f} GB, "
+            f"and the device has {memory / 1e9:.0f} GB; lower max_new_tokens or num_beams"
+        )
+    on_cpu = jax.default_backend() == "cpu"
+    if slots is None:
+        # The CPU's products are at full speed from 64 rows; more would only lengthen the wait for the last input.
+        slots = max(1, min((64 if on_cpu else 512) // plan.num_beams, memory // 8 // needed))
+    slots = min(slots, bucket(len(requests), fine_from=2))
+    staged = min(slots, max(1, (256 if on_cpu else 4096) // max(source, prompt, 1)))
+    return Shape(slots=slots, staged=staged, source=source, prompt=prompt)
+
+
+def groups(
+    config: DecoderConfig, plan: Plan, requests: Sequence[Request], slots: int | None
+) -> Iterator[tuple[Shape, Sequence[Request]]]:
+    """Longest first, so the last inputs to finish are quick ones. Many shorter inputs get smaller arrays."""
+    requests = sorted(requests, key=lambda request: -request.length)
+    while requests:
+        shape, end = _shape(config, plan, requests, slots), len(requests)
+        for cut in range(shape.slots, len(requests) - 4 * shape.slots + 1, shape.slots):
+            if 2 * bucket(requests[cut].length, 64) <= shape.source + shape.prompt:
+                end = cut
+                break
+        yield shape, requests[:end]
+        requests = requests[end:]
