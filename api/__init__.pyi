@@ -1,6 +1,5 @@
 # setup.cfg mounts the sibling folders under this package, which pyright sees only once it is installed.
 # pyright: reportMissingImports=false
-from .configs import presets as presets
 from .configs.base import Config as Config
 from .configs.layers import AttentionConfig as AttentionConfig
 from .configs.layers import BlockConfig as BlockConfig

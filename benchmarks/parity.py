@@ -73,7 +73,9 @@ def compare(label: str, name: str, inputs: list[Any], options: dict[str, Any]) -
     print(f"| {label} | {options['num_beams']} | {len(same)}/{len(pairs)} | {texts} | {gap:.1e} |", flush=True)
     for index, (ours, theirs) in enumerate(pairs):
         if list(ours.tokens) != theirs["tokens"]:
-            print(f"  input {index}: ours {ours.score:.6f} {ours.text!r}, theirs {theirs['score']:.6f} {theirs['text']!r}")
+            print(
+                f"  input {index}: ours {ours.score:.6f} {ours.text!r}, theirs {theirs['score']:.6f} {theirs['text']!r}"
+            )
 
 
 def main() -> None:

@@ -71,7 +71,9 @@ def resolve(defaults: Mapping[str, Any], config: Search | None, options: Mapping
     fields = _inherited(defaults, given)
     for name, value in given.items():
         if name not in KNOWN and name not in defaults and name not in _INERT:
-            raise ValueError(f"there is no option {name!r}; {suggestion(name, [*BeamSearch.field_names(), *START_TOKENS])}")
+            raise ValueError(
+                f"there is no option {name!r}; {suggestion(name, [*BeamSearch.field_names(), *START_TOKENS])}"
+            )
         if name in BeamSearch.field_names():
             fields |= {} if value is None else {name: value}
         elif name not in START_TOKENS and not _is_off(name, value):

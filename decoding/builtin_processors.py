@@ -11,7 +11,9 @@ from .plan import Plan
 from .processors import Context, Processor, Scores, build_processor, chain, stateless
 
 
-def _set(scores: Scores, tokens: Int[ArrayLike, "#rows ids"], where: Bool[Array, "rows #ids"], value: ArrayLike) -> Scores:
+def _set(
+    scores: Scores, tokens: Int[ArrayLike, "#rows ids"], where: Bool[Array, "rows #ids"], value: ArrayLike
+) -> Scores:
     rows, vocab_size = scores.shape
     return scores.at[jnp.arange(rows)[:, None], jnp.where(where, tokens, vocab_size)].set(value, mode="drop")
 

@@ -75,9 +75,7 @@ def _row(config: Search, eos_width: int) -> dict[str, object]:
 def split(configs: Sequence[Search]) -> tuple[Plan, Settings]:
     """The one plan of a config for each row, and their numbers."""
     distinct = list(dict.fromkeys(configs))
-    shared = {
-        config.override({name: None for name in _PER_ROW if name in config.field_names()}) for config in distinct
-    }
+    shared = {config.override({name: None for name in _PER_ROW if name in config.field_names()}) for config in distinct}
     if len(shared) != 1:
         raise ValueError(f"the configs of one call may differ only in {', '.join(_PER_ROW)}")
     plan = Plan(

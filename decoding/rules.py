@@ -13,7 +13,11 @@ from .top_k import top_k
 
 
 def candidates(
-    plan: Plan, state: SearchState, scores: Scores, log_total: Float[Array, "rows 1"], process: Callable[[Scores], Scores]
+    plan: Plan,
+    state: SearchState,
+    scores: Scores,
+    log_total: Float[Array, "rows 1"],
+    process: Callable[[Scores], Scores],
 ) -> tuple[Float[Array, "batch count"], Move]:
     """The best continuations, in order, and the running sum of each."""
     (batch, num_beams), vocab_size = state.sums.shape, scores.shape[1]

@@ -7,7 +7,9 @@ from jaxtyping import Array, Float, Int
 _GROUP = 128
 
 
-def top_k(values: Float[Array, "batch width"], count: int) -> tuple[Float[Array, "batch count"], Int[Array, "batch count"]]:
+def top_k(
+    values: Float[Array, "batch width"], count: int
+) -> tuple[Float[Array, "batch count"], Int[Array, "batch count"]]:
     """The largest values, in order, and their indices."""
     batch, width = values.shape
     groups = -(-width // _GROUP)

@@ -28,7 +28,9 @@ class Block(nnx.Module):
 
     def init_states(self, spec: StateSpec) -> dict[str, Any]:
         layers = {name: getattr(self, name) for name in self.names}
-        return {name: layer.init_states(spec) if hasattr(layer, "init_states") else None for name, layer in layers.items()}
+        return {
+            name: layer.init_states(spec) if hasattr(layer, "init_states") else None for name, layer in layers.items()
+        }
 
     def __call__(
         self, x: Float[Array, "batch length dim"], states: dict[str, Any] | None, context: LayerContext

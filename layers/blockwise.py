@@ -178,11 +178,17 @@ def _backward(tile_shape: tuple[int, int], _: Forward | None, saved: Any, cotang
     sums = grid.each_row(pull_row, jax.tree.map(lambda array: jnp.zeros(array.shape, jnp.float32), inputs))
     d_queries, d_keys, d_values, d_bias = jax.tree.map(lambda sum_, array: sum_.astype(array.dtype), sums, inputs)
     blank = jax.tree.map(lambda _: None, (queries, keys, pattern))
-    return blank[0].replace(vectors=d_queries), blank[1].replace(keys=d_keys, values=d_values), blank[2].replace(bias=d_bias)
+    return (
+        blank[0].replace(vectors=d_queries),
+        blank[1].replace(keys=d_keys, values=d_values),
+        blank[2].replace(bias=d_bias),
+    )
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4))
-def _attend(queries: Queries, keys: Keys, pattern: Pattern, tile_shape: tuple[int, int], kernel: Forward | None) -> Result:
+def _attend(
+    queries: Queries, keys: Keys, pattern: Pattern, tile_shape: tuple[int, int], kernel: Forward | None
+) -> Result:
     return kernel(queries, keys, pattern) if kernel else _forward(queries, keys, pattern, tile_shape)
 
 

@@ -52,7 +52,11 @@ class Decoder(Stack):
         tokens = Tokens.of(batch, length, lengths=lengths, segment_ids=segment_ids, prefix_lengths=prefix_lengths)
         context = LayerContext(tokens=tokens, dropout_key=dropout_key)
         data, source = self._source(
-            batch, cross_attention_data, cross_attention_logit_biases, cross_attention_lengths, cross_attention_segment_ids
+            batch,
+            cross_attention_data,
+            cross_attention_logit_biases,
+            cross_attention_lengths,
+            cross_attention_segment_ids,
         )
         if source is not None:
             if (segment_ids is None) != (cross_attention_segment_ids is None):
@@ -79,8 +83,12 @@ class Decoder(Stack):
         """
         capacity = max_sequence_length if prompt_capacity is None else prompt_capacity
         if not 0 <= capacity <= max_sequence_length:
-            raise ValueError(f"need 0 <= prompt_capacity <= max_sequence_length, got {capacity} and {max_sequence_length}")
-        data, source = self._source(batch_size, cross_attention_data, cross_attention_logit_biases, cross_attention_lengths)
+            raise ValueError(
+                f"need 0 <= prompt_capacity <= max_sequence_length, got {capacity} and {max_sequence_length}"
+            )
+        data, source = self._source(
+            batch_size, cross_attention_data, cross_attention_logit_biases, cross_attention_lengths
+        )
         limit = min(max_sequence_length, self.config.max_positions or max_sequence_length)
         spec = StateSpec(
             batch_size=batch_size, max_sequence_length=limit, prompt_capacity=min(capacity, limit), source_data=data
@@ -126,13 +134,17 @@ class Decoder(Stack):
         """Ids, lengths and faults. This runs outside our own jit, so that concrete faults raise."""
         token_ids = as_token_ids(token_ids)
         if len(token_ids) != len(states.time_step) or not token_ids.shape[1]:
-            raise ValueError(f"the states take {len(states.time_step)} rows of tokens, got shape {list(token_ids.shape)}")
+            raise ValueError(
+                f"the states take {len(states.time_step)} rows of tokens, got shape {list(token_ids.shape)}"
+            )
         lengths = row_lengths(lengths, *token_ids.shape)
         tokens = Tokens.of(*token_ids.shape, lengths=lengths, offset=states.time_step)
         impossible = (lengths < 0) | (lengths > token_ids.shape[1])
         return token_ids, lengths, self.faults(token_ids, tokens) | (states.faults(lengths) | impossible)[:, None]
 
-    def _source(self, batch: int, data: Any, biases: Any, lengths: Any, segment_ids: Any = None) -> tuple[Any, Source | None]:
+    def _source(
+        self, batch: int, data: Any, biases: Any, lengths: Any, segment_ids: Any = None
+    ) -> tuple[Any, Source | None]:
         if self.config.block.cross_attention is None:
             if any(argument is not None for argument in (data, biases, lengths, segment_ids)):
                 raise ValueError("this decoder has no cross-attention; set block.cross_attention in its config")
@@ -140,7 +152,9 @@ class Decoder(Stack):
         data = None if data is None else jnp.asarray(data)
         if data is None or data.ndim != 3 or (len(data), data.shape[2]) != (batch, self.config.dim):
             found = None if data is None else list(data.shape)
-            raise ValueError(f"this decoder needs cross_attention_data [{batch}, source, {self.config.dim}], got {found}")
+            raise ValueError(
+                f"this decoder needs cross_attention_data [{batch}, source, {self.config.dim}], got {found}"
+            )
         size, heads = data.shape[1], self.config.num_heads
         if biases is not None:
             biases = jnp.asarray(biases)

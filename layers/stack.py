@@ -65,7 +65,9 @@ class Stack(nnx.Module):
         refuse(faults, f"row {{row}} has the token id {{value}}, but ids run from 0 to {size - 1}", token_ids)
         if limit is not None:
             beyond = real & (tokens.position >= limit)
-            refuse(beyond, f"row {{row}} reaches position {{value}}, but the model has {limit} positions", tokens.position)
+            refuse(
+                beyond, f"row {{row}} reaches position {{value}}, but the model has {limit} positions", tokens.position
+            )
             faults |= beyond
         return faults
 

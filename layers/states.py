@@ -79,7 +79,9 @@ class DecoderStates(struct.PyTreeNode):
     def faults(self, count: Int[Array, " rows"]) -> Bool[Array, " rows"]:
         """The rows that cannot take `count` more tokens. Raises if that is concrete."""
         end, faults = self.time_step + count, self._steps(count) < count
-        refuse(faults, "row {row} would hold {value} tokens, more than max_sequence_length or the model's positions", end)
+        refuse(
+            faults, "row {row} would hold {value} tokens, more than max_sequence_length or the model's positions", end
+        )
         for table in self.tables.values():
             if table.lineage is None:
                 lost = ~table.holds(self.time_step, count)

@@ -60,7 +60,9 @@ class Tokens(struct.PyTreeNode):
         prefix = None
         if prefix_lengths is not None:
             prefix = jnp.broadcast_to(jnp.asarray(prefix_lengths, jnp.int32).reshape(batch, -1), index.shape)
-        return cls(position=index + jnp.asarray(offset, jnp.int32).reshape(-1, 1), segment=segment, prefix_length=prefix)
+        return cls(
+            position=index + jnp.asarray(offset, jnp.int32).reshape(-1, 1), segment=segment, prefix_length=prefix
+        )
 
     def regroup(self, batch: int) -> Self:
         """Sets the beams of each input side by side, as that input's queries."""

@@ -74,7 +74,9 @@ def _describe(checkpoint: Checkpoint) -> tuple[Family | None, dict[str, Any]]:
     model = checkpoint.model
     for family in FAMILIES.values():
         if (fields := family.write(model.config)) is not None:
-            token_ids = {name: checkpoint.defaults.get(name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+            token_ids = {
+                name: checkpoint.defaults.get(name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")
+            }
             embedding: Any = getattr(model, "decoder", model).embedding
             return family, fields | token_ids | {"dtype": str(embedding.dtype)}
     return None, json.loads(serialization.to_json(model.config))
@@ -90,7 +92,9 @@ def _write_files(checkpoint: Checkpoint, folder: pathlib.Path) -> None:
         generic = {} if checkpoint.tokenizer_config else {"tokenizer_class": "PreTrainedTokenizerFast"}
         documents[files.TOKENIZER_CONFIG] = generic | checkpoint.tokenizer_config
     for name, document in documents.items():
-        (folder / name).write_text(json.dumps(document, indent=2, default=lambda array: array.tolist()) + "\n", encoding="utf-8")
+        (folder / name).write_text(
+            json.dumps(document, indent=2, default=lambda array: array.tolist()) + "\n", encoding="utf-8"
+        )
     safetensors.numpy.save_file(tensors.export(checkpoint.model, family), folder / files.WEIGHTS, {"format": "pt"})
     for path in folder.iterdir():
         # safetensors makes its file private, whatever the umask.

@@ -113,7 +113,9 @@ def _relative(name: str, read: Callable[..., Any], write: Callable[..., Any], **
 
 
 MISTRAL = _relative("Mistral", _read_window, _write_window, preset=presets.MISTRAL, fields=_FIELDS)
-QWEN2 = _relative("Qwen2", _read_layer_windows, _write_layer_windows, preset=presets.QWEN2, fields=_FIELDS, token_ids={})
+QWEN2 = _relative(
+    "Qwen2", _read_layer_windows, _write_layer_windows, preset=presets.QWEN2, fields=_FIELDS, token_ids={}
+)
 QWEN3 = _relative(
     "Qwen3",
     _read_layer_windows,

@@ -68,7 +68,9 @@ def _link(model: Model, path: tuple[Any, ...], shape: tuple[int, ...], family: F
     link = _Link(names, shape, shares=(1,) * len(names), transposed=family.transposed)
     if keys[-2] not in ("qkv", "key_value"):
         return link
-    attention: Any = functools.reduce(lambda node, key: node[key] if isinstance(key, int) else getattr(node, key), path[:-2], model)
+    attention: Any = functools.reduce(
+        lambda node, key: node[key] if isinstance(key, int) else getattr(node, key), path[:-2], model
+    )
     shares = (attention.group, 1, 1) if keys[-2] == "qkv" else (1, 1)
     return dataclasses.replace(link, kv_heads=attention.kv_heads, shares=shares)
 
@@ -78,7 +80,9 @@ def _links(model: Model, family: Family | None) -> list[tuple[nnx.Variable, _Lin
     for path, variable in variables:
         if not isinstance(variable, nnx.Variable):
             raise ValueError(f"{'.'.join(map(str, path))} is a bare array; wrap it in nnx.Param or nnx.Variable")
-    return [(variable, _link(model, path, _as_data(variable.get_value()).shape, family)) for path, variable in variables]
+    return [
+        (variable, _link(model, path, _as_data(variable.get_value()).shape, family)) for path, variable in variables
+    ]
 
 
 def _is_key(value: Any) -> bool:

@@ -53,6 +53,8 @@ def render(messages: Sequence[Mapping[str, Any]], tokenizer_config: Mapping[str,
         if key.endswith("_token") and isinstance(token, str | dict)
     }
     try:
-        return _compile(template).render(messages=messages, add_generation_prompt=True, tools=None, documents=None, **special)
+        return _compile(template).render(
+            messages=messages, add_generation_prompt=True, tools=None, documents=None, **special
+        )
     except (jinja2.TemplateError, TypeError) as error:
         raise ValueError(f"the chat template failed on {name}: {error}") from error

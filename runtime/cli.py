@@ -83,14 +83,18 @@ def _lines(path: str | None) -> list[str]:
         raise ValueError(f"{path or 'standard input'} is not UTF-8 text; save it as UTF-8 ({error})") from error
 
 
-def _load(model: str, values: flags.FlagValues) -> Any:
+def _keep_compiled_programs() -> None:
     import jax
-
-    from .generator import load
 
     if jax.config.jax_compilation_cache_dir is None:  # pyright: ignore[reportAttributeAccessIssue]
         jax.config.update("jax_compilation_cache_dir", str(platformdirs.user_cache_path("decodax") / "jax"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def _load(model: str, values: flags.FlagValues) -> Any:
+    from .generator import load
+
+    _keep_compiled_programs()
     generator = load(model, dtype=values.dtype, revision=values.revision)
     if generator.tokenizer is None:
         raise ValueError(f"{model} has no tokenizer.json, so it cannot read text")
@@ -142,14 +146,18 @@ def _generate(model: str, texts: list[str], values: flags.FlagValues) -> int:
         prompts = [[{"role": "user", "content": prompt}] for prompt in prompts]
     generator, forced = _load(model, values), [values.decoder_prefix] * len(used)
     try:
-        results = generator.generate(prompts, decoder_prefixes=forced, truncate=values.truncate, slots=values.slots, **options)
+        results = generator.generate(
+            prompts, decoder_prefixes=forced, truncate=values.truncate, slots=values.slots, **options
+        )
     except ValueError as error:
         unit = "text" if texts else "line"
         message = re.sub(r"\binput (\d+)", lambda match: f"{unit} {used[int(match[1])] + 1}", str(error), count=1)
         raise ValueError(message.replace("truncate=True", "--truncate")) from error
     found, count = dict(zip(used, results, strict=True)), max(map(len, results), default=1)
     one_line = len(texts) != 1 or count > 1
-    output = "".join(_format(line, found.get(index, []), values.format, one_line, count) for index, line in enumerate(lines))
+    output = "".join(
+        _format(line, found.get(index, []), values.format, one_line, count) for index, line in enumerate(lines)
+    )
     if values.output:
         pathlib.Path(values.output).write_bytes(output.encode())
     else:

@@ -45,7 +45,9 @@ class Generator:
         if not isinstance(model, Decoder | EncoderDecoder):
             raise TypeError(f"model must be a Decoder or an EncoderDecoder, got {type(model).__name__}")
         if not isinstance(tokenizer, tokenizers.Tokenizer | None):
-            raise TypeError("tokenizer must be a tokenizers.Tokenizer; one from transformers has it as .backend_tokenizer")
+            raise TypeError(
+                "tokenizer must be a tokenizers.Tokenizer; one from transformers has it as .backend_tokenizer"
+            )
         if tokenizer is not None and (tokenizer.truncation or tokenizer.padding):
             # tokenizer.json may carry these from training, and they would cut or pad inputs in silence.
             tokenizer = copy.deepcopy(tokenizer)

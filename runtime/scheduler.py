@@ -34,7 +34,9 @@ def _encode(model: EncoderDecoder, ids: Array, lengths: Array, width: int) -> Fl
 
 
 @functools.partial(jax.jit, static_argnames="steps")
-def _prefill(decoder: Decoder, prefix: Array, lengths: Array, settings: Any, source: dict[str, Array], steps: int) -> Staged:
+def _prefill(
+    decoder: Decoder, prefix: Array, lengths: Array, settings: Any, source: dict[str, Array], steps: int
+) -> Staged:
     capacity = prefix.shape[1] - 1
     cache = decoder.prefill_states(
         prefix[:, :-1], lengths=lengths - 1, max_sequence_length=capacity + steps, prompt_capacity=capacity, **source
@@ -45,7 +47,9 @@ def _prefill(decoder: Decoder, prefix: Array, lengths: Array, settings: Any, sou
 def _started(plan: Plan, staged: Staged, rows: Int[Array, " count"]) -> SearchState:
     def take(path: Any, leaf: Array) -> Array:
         if leaf.shape[:1] != staged[1].shape[:1]:
-            raise ValueError(f"rows start at different times, so the state at {jax.tree_util.keystr(path)} needs one each")
+            raise ValueError(
+                f"rows start at different times, so the state at {jax.tree_util.keystr(path)} needs one each"
+            )
         return leaf[rows]
 
     return loop.init(plan, *jax.tree.map_with_path(take, staged))
@@ -65,21 +69,27 @@ def _refill(plan: Plan, state: SearchState, slot: Int[Array, ""], staged: Staged
 
     def write(path: Any, old: Array, new: Array) -> Array:
         if not new.ndim:
-            raise ValueError(f"rows start at different times, so the state at {jax.tree_util.keystr(path)} needs one each")
+            raise ValueError(
+                f"rows start at different times, so the state at {jax.tree_util.keystr(path)} needs one each"
+            )
         return jax.lax.dynamic_update_slice_in_dim(old, new, slot * len(new), 0)
 
     return jax.tree.map_with_path(write, state, _started(plan, staged, row[None]))
 
 
 @functools.partial(jax.jit, static_argnames="plan", donate_argnames="state")
-def _advance(plan: Plan, decoder: Decoder, state: SearchState, busy: Bool[Array, " slots"]) -> tuple[SearchState, Hypotheses]:
+def _advance(
+    plan: Plan, decoder: Decoder, state: SearchState, busy: Bool[Array, " slots"]
+) -> tuple[SearchState, Hypotheses]:
     """Steps until a busy slot's row is done."""
     step = functools.partial(loop.step, plan, make_tokens_to_scores(decoder))
     state = jax.lax.while_loop(lambda state: ~(state.done & busy).any(), step, state.replace(done=state.done | ~busy))
     return state, loop.finish(plan, state)
 
 
-def _stage(model: Model, plan: Plan, shape: Shape, requests: Sequence[Request]) -> Iterator[tuple[Request, Staged, int]]:
+def _stage(
+    model: Model, plan: Plan, shape: Shape, requests: Sequence[Request]
+) -> Iterator[tuple[Request, Staged, int]]:
     """Prefills a few requests whenever the next is asked for."""
     for start in range(0, len(requests), shape.staged):
         real = requests[start : start + shape.staged]
@@ -89,14 +99,19 @@ def _stage(model: Model, plan: Plan, shape: Shape, requests: Sequence[Request]) 
             sources = [request.source or [] for request in batch]
             ids, lengths = pad_prefixes(sources, width=bucket(max(map(len, sources)), 32))
             decoder = model.decoder
-            source = {"cross_attention_data": _encode(model, ids, lengths, shape.source), "cross_attention_lengths": lengths}
+            source = {
+                "cross_attention_data": _encode(model, ids, lengths, shape.source),
+                "cross_attention_lengths": lengths,
+            }
         prefix, lengths = pad_prefixes([request.prefix for request in batch], width=shape.prompt + 1)
         settings = jax.tree.map(lambda *rows: np.concatenate(rows), *(request.settings for request in batch))
         staged = _prefill(decoder, prefix, lengths, settings, source, plan.steps)
         yield from ((request, staged, row) for row, request in enumerate(real))
 
 
-def _decode_group(model: Model, plan: Plan, shape: Shape, requests: Sequence[Request]) -> Iterator[tuple[int, Hypotheses]]:
+def _decode_group(
+    model: Model, plan: Plan, shape: Shape, requests: Sequence[Request]
+) -> Iterator[tuple[int, Hypotheses]]:
     decoder = model.decoder if isinstance(model, EncoderDecoder) else model
     waiting = _stage(model, plan, shape, requests)
     first = list(itertools.islice(waiting, shape.staged))
@@ -115,7 +130,9 @@ def _decode_group(model: Model, plan: Plan, shape: Shape, requests: Sequence[Req
             yield busy.pop(slot), jax.tree.map(lambda array, slot=slot: array[slot], found)
 
 
-def decode(model: Model, plan: Plan, requests: Iterable[Request], slots: int | None) -> Iterator[tuple[int, Hypotheses]]:
+def decode(
+    model: Model, plan: Plan, requests: Iterable[Request], slots: int | None
+) -> Iterator[tuple[int, Hypotheses]]:
     """Each request's index and its row of hypotheses, as they finish."""
     config = model.config.decoder if isinstance(model, EncoderDecoder) else model.config
     requests = iter(requests)

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
+
 from decodax.configs import masks
 from decodax.configs.layers import AttentionConfig, BlockConfig
 from decodax.configs.models import DecoderConfig
@@ -17,7 +19,6 @@ from decodax.layers.biases import DenseBias
 from decodax.layers.decoder import Decoder
 from decodax.layers.softmax import LOWEST, Keys, Pattern, Queries, attend_densely
 from decodax.layers.tokens import Tokens
-from flax import nnx
 
 DEVICE = jax.devices()[0]
 ON_CPU, ON_HOPPER = DEVICE.platform == "cpu", getattr(DEVICE, "compute_capability", None) == "9.0"

@@ -1,0 +1,15 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from decodax.decoding.hypotheses import EMPTY, EOS, FinishReasons
+
+
+def test_reasons_compare_with_their_names_inside_jit_and_read_as_strings_outside():
+    reasons = FinishReasons(jnp.array([[EOS, EMPTY]]))
+    assert jax.jit(lambda reasons: reasons[0] == "eos")(reasons).tolist() == [True, False]
+    assert (reasons != "eos").tolist() == [[False, True]]
+    assert reasons.tolist() == np.asarray(reasons).tolist() == [list(reasons[0])] == [["eos", "empty"]]
+    with pytest.raises(ValueError, match="not a finish reason"):
+        _ = reasons == "EOS"

@@ -1,0 +1,153 @@
+import jax
+import numpy as np
+import own_layer
+import pytest
+import tiny
+
+import decodax
+
+LIMITED = {"positions": decodax.LearnedPositions(), "max_positions": 16}
+
+
+def best(results):
+    return [ranked[0].tokens for ranked in results]
+
+
+@pytest.mark.parametrize(
+    "config", [tiny.DECODER, tiny.SEQ2SEQ, tiny.DECODER.override({"block.attention": own_layer.RunningMeanConfig()})]
+)
+def test_refilled_slots_give_each_input_its_solo_result_in_input_order(config):
+    model, inputs = (
+        tiny.model(config),
+        [tiny.ids(length, seed=length).tolist() for length in (3, 70, 1, 9, 40, *range(10, 19))],
+    )
+    search = decodax.BeamSearch(num_beams=3, num_return_sequences=2, max_new_tokens=8, eos_token_id=range(1, 6))
+    results = decodax.Generator(model).generate(inputs, search, slots=2)
+    assert len({len(tokens) for tokens in best(results)}) > 1
+    for row, ranked in zip(inputs, results, strict=True):
+        if config is tiny.SEQ2SEQ:
+            source, lengths = decodax.pad_prefixes([row], width=70)
+            alone = tiny.search(model, [[0]], search, source_ids=source, source_lengths=lengths)
+        else:
+            alone = tiny.search(model, [row], search, width=70, max_sequence_length=80)
+        for rank, result in enumerate(ranked):
+            length = alone.lengths[0, rank]
+            assert (result.tokens, result.finish_reason) == (
+                alone.tokens[0, rank, :length].tolist(),
+                alone.finish_reason[0, rank],
+            )
+            np.testing.assert_allclose(result.token_log_probs, alone.token_log_probs[0, rank, :length], atol=2e-5)
+            assert result.score == pytest.approx(alone.scores[0, rank], abs=2e-5)
+
+
+def test_one_long_row_does_not_hold_the_batch():
+    steps = []
+
+    def count(scores, context):
+        jax.debug.callback(lambda: steps.append(1))
+        return scores
+
+    limits, counter = [5, 5, 5, 5, 5, 5, 5, 200] * 8, decodax.stateless(count)
+    configs = [decodax.Greedy(max_new_tokens=limit, processors=[counter]) for limit in limits]
+    results = decodax.Generator(tiny.model()).generate(tiny.ids(64, 4), configs, slots=8)
+    assert [len(tokens) for tokens in best(results)] == limits
+    assert 200 <= len(steps) < 400
+
+
+@pytest.mark.parametrize("poisoned", [[31, 4, 5], [4, 5, 31]])
+def test_nan_stays_in_its_row_and_leaves_with_it(poisoned):
+    clean, inputs = decodax.Generator(tiny.model()), [poisoned, [6, 7, 8], [9, 10], [11]]
+    broken = decodax.Generator(jax.tree.map(lambda leaf: leaf, clean.model))
+    broken.model.embedding[...] = broken.model.embedding[...].at[31].set(np.nan)
+    options = {"num_beams": 2, "max_new_tokens": 4, "suppress_tokens": [31], "slots": 2}
+    results = broken.generate(inputs, **options)
+    assert (results[0][0].finish_reason, results[0][0].tokens) == ("nan", [])
+    assert results[1:] == clean.generate(inputs, **options)[1:]
+
+
+def test_few_programs_serve_all_lengths_and_none_is_added_for_new_weights_or_numbers(caplog):
+    generator = decodax.Generator(tiny.model(tiny.DECODER.override(num_layers=1)))
+    options = {"num_beams": 2, "max_new_tokens": 3, "repetition_penalty": 1.1}
+
+    def compiled():
+        return [record for record in caplog.records if record.getMessage().startswith("Compiling")]
+
+    with jax.log_compiles():
+        for length in range(1, 201):
+            generator.generate([[5] * length], **options)
+        assert 0 < len(compiled()) <= 5 * 3
+        caplog.clear()
+        before = generator.generate([[5] * 9], **options)
+        generator.model = tiny.randomized(generator.model, seed=1)
+        changed = {"length_penalty": 0.5, "max_new_tokens": 5, "eos_token_id": 3, "repetition_penalty": 2}
+        assert generator.generate([[5] * 9], **options | changed) != before
+        assert not compiled()
+
+
+def test_text_and_ids_agree_and_a_tokenizers_own_truncation_is_off():
+    tokenizer = tiny.tokenizer()
+    tokenizer.enable_truncation(1)
+    generator = decodax.Generator(tiny.model(), tokenizer)
+    result = generator.generate("w5 w6 w7", max_new_tokens=4)[0][0]
+    assert result == generator.generate([5, 6, 7], max_new_tokens=4)[0][0]
+    assert result.text == " ".join(f"w{token}" for token in result.tokens if token > 2)
+    assert tokenizer.truncation is not None
+    assert generator.generate([]) == []
+
+
+def test_the_default_limit_is_512():
+    result = decodax.Generator(tiny.model()).generate([[5]])[0][0]
+    assert (len(result.tokens), result.finish_reason) == (512, "length")
+
+
+def test_decoder_prefixes_are_continued_row_by_row():
+    model, sources = tiny.model(tiny.SEQ2SEQ), tiny.ids(3, 5)
+    results = decodax.Generator(model, tiny.tokenizer()).generate(
+        sources, decoder_prefixes=[None, "w5 w6", [0, 9]], max_new_tokens=5
+    )
+    expected = tiny.search(model, [[0], [0, 5, 6], [0, 9]], decodax.Greedy(max_new_tokens=5), source_ids=sources)
+    assert best(results) == expected.tokens[:, 0].tolist()
+
+
+def test_running_off_the_positions_ends_with_context_and_starting_beyond_them_raises():
+    generator = decodax.Generator(tiny.model(tiny.DECODER.override(LIMITED)))
+    prompts = [list(range(length)) for length in (12, 3, 16)]
+    results = generator.generate(prompts, max_new_tokens=10)
+    assert [(len(r[0].tokens), r[0].finish_reason) for r in results] == [(5, "context"), (10, "length"), (1, "context")]
+    prompts[2] = [9, *prompts[2]]
+    with pytest.raises(ValueError, match=r"input 2 has 17 tokens.*16 positions.*truncate=True"):
+        generator.generate(prompts)
+    assert generator.generate(prompts, max_new_tokens=10, truncate=True) == results
+
+
+def test_a_truncated_source_keeps_its_closing_token():
+    model = tiny.model(tiny.SEQ2SEQ.override({"encoder.max_positions": 4}))
+    generator = decodax.Generator(model, tiny.tokenizer(closing=True), defaults={"max_new_tokens": 3})
+    assert generator.generate("w3 w4 w5 w6 w7", truncate=True) == generator.generate([3, 4, 5, 1])
+
+
+def test_an_empty_prompt_starts_from_bos():
+    generator = decodax.Generator(tiny.model(), defaults={"bos_token_id": 7, "max_new_tokens": 4})
+    assert generator.generate([[]]) == generator.generate([[7]])
+
+
+@pytest.mark.parametrize(
+    ("inputs", "options", "message"),
+    [
+        ([[3], [0.5]], {}, "input 1 holds 0.5"),
+        ([[3], [32]], {}, "input 1 holds 32"),
+        ([[3], [-100]], {}, "input 1 holds -100"),
+        ([[3], []], {}, "input 1 is empty"),
+        ([[3], None], {}, "input 1 must be"),
+        (["text"], {}, "no tokenizer"),
+        ([[3]], {"eos_token_id": 32}, "eos_token_id holds 32"),
+        ([[3, 4]], {"max_length": 2}, "fill max_length=2"),
+        ([[3]], {"decoder_prefixes": [[1], [2]]}, "one entry for each"),
+        ([[3]], {"max_new_tokens": 10**12}, "lower max_new_tokens"),
+        ([[3]], {"slots": 0}, "slots"),
+        ([[3], [4]], {"config": [decodax.Greedy(), decodax.BeamSearch()]}, "may differ only"),
+    ],
+)
+def test_bad_inputs_are_refused_by_name(inputs, options, message):
+    with pytest.raises(ValueError, match=message):
+        decodax.Generator(tiny.model()).generate(inputs, **options)
