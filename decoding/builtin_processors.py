@@ -1,6 +1,7 @@
 """The processors behind the search options, with transformers' meanings and order."""
 
 import functools
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -83,7 +84,7 @@ def suppress_first(tokens: tuple[int, ...], forces_bos: bool, scores: Scores, co
 def processor_of(plan: Plan) -> Processor:
     search, bind = plan.search, functools.partial
     bos, eos = as_ids(search.forced_bos_token_id), as_ids(search.forced_eos_token_id)
-    edits = [
+    edits: list[Any] = [
         plan.has_repetition_penalty and repetition_penalty,
         search.no_repeat_ngram_size and bind(ban_ngrams, search.no_repeat_ngram_size),
         search.bad_words_ids and bind(ban_words, search.bad_words_ids),
@@ -93,4 +94,4 @@ def processor_of(plan: Plan) -> Processor:
         search.suppress_tokens and bind(suppress, search.suppress_tokens),
         search.begin_suppress_tokens and bind(suppress_first, search.begin_suppress_tokens, bool(bos)),
     ]
-    return chain(*(stateless(edit) for edit in edits if callable(edit)), *map(build_processor, search.processors))
+    return chain(*(stateless(edit) for edit in edits if edit), *map(build_processor, search.processors))

@@ -15,7 +15,7 @@ from .plan import Plan, Settings
 from .processors import Scores
 from .scores import TokensToScores
 from .state import Finished, Move, SearchState, choose_rows, pick
-from .top_k import top_k
+from .top_k import grouped, top_k
 
 
 @functools.partial(jax.jit, static_argnames="plan")
@@ -63,7 +63,8 @@ def _cut_short(plan: Plan, state: SearchState, reason: int) -> Finished:
 
 def _log_total(scores: Scores) -> Float[Array, "rows 1"]:
     """What log-softmax subtracts: 0 for a row of -inf, and NaN for one that holds NaN or +inf."""
-    top = scores.max(axis=1, keepdims=True)
+    # By groups, so that the search for candidates can share the pass.
+    top = grouped(scores).max(axis=2).max(axis=1, keepdims=True)
     top = jnp.where(top == -jnp.inf, 0, top)
     total = jnp.exp(scores - top).sum(axis=1, keepdims=True)
     return top + jnp.log(jnp.where(total == 0, 1, total))

@@ -51,8 +51,13 @@ def stateless(edit: Callable[[Scores, Context], Scores]) -> Processor:
     return Processor(init=lambda context: (), update=lambda scores, state, context: (edit(scores, context), state))
 
 
+IDENTITY = stateless(lambda scores, context: scores)
+
+
 def chain(*processors: Processor) -> Processor:
     """Runs the processors in order."""
+    if not processors:
+        return IDENTITY
 
     def update(scores: Scores, states: tuple[Any, ...], context: Context) -> tuple[Scores, tuple[Any, ...]]:
         updated = []

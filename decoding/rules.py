@@ -6,10 +6,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from ..configs.search import BeamSearch
+from .builtin_processors import processor_of
 from .plan import Plan
-from .processors import Scores
+from .processors import IDENTITY, Scores
 from .state import Move, SearchState
-from .top_k import top_k
+from .top_k import best_tokens
 
 
 def candidates(
@@ -20,21 +21,20 @@ def candidates(
     process: Callable[[Scores], Scores],
 ) -> tuple[Float[Array, "batch count"], Move]:
     """The best continuations, in order, and the running sum of each."""
-    (batch, num_beams), vocab_size = state.sums.shape, scores.shape[1]
-    if isinstance(plan.search, BeamSearch):
-        sums = state.sums.reshape(-1, 1)
-        ranked = jnp.where(sums > -jnp.inf, sums + process(scores - log_total), -jnp.inf)
-        # Even if each beam's EOS ids all come first, enough are left to go on with.
-        count = min(1 + state.settings.eos_token_ids.shape[1], vocab_size) * num_beams
+    (batch, num_beams), beams = state.sums.shape, isinstance(plan.search, BeamSearch)
+    if not beams:
+        ranked, offsets = process(scores), jnp.zeros_like(state.sums)
+    elif processor_of(plan) is IDENTITY:
+        # Normalising a whole row would cost a pass over it.
+        ranked, offsets = scores, state.sums - log_total.reshape(batch, num_beams)
     else:
-        ranked, count = process(scores), 1
-    best, index = top_k(ranked.reshape(batch, -1), count)
-    parent, token = jnp.divmod(index, vocab_size)
+        ranked, offsets = process(scores - log_total), state.sums
+    # Even if each beam's EOS ids all come first, enough are left to go on with.
+    count = min(1 + state.settings.eos_token_ids.shape[1], scores.shape[1]) * num_beams if beams else 1
+    best, parent, token = best_tokens(ranked, offsets, count)
     rows = parent + num_beams * jnp.arange(batch)[:, None]
     move = Move(token, parent, scores[rows, token] - log_total[rows, 0])
-    if isinstance(plan.search, BeamSearch):
-        return best, move
-    return jnp.where(jnp.isfinite(best), state.sums + move.log_prob, best), move
+    return best if beams else jnp.where(jnp.isfinite(best), state.sums + move.log_prob, best), move
 
 
 def score(

@@ -11,14 +11,31 @@ def top_k(
     values: Float[Array, "batch width"], count: int
 ) -> tuple[Float[Array, "batch count"], Int[Array, "batch count"]]:
     """The largest values, in order, and their indices."""
-    batch, width = values.shape
-    groups = -(-width // _GROUP)
-    if groups <= 2 * count or width <= 8 * _GROUP:
-        # Slicing top_k's result makes XLA sort the whole row.
-        return jax.lax.optimization_barrier(tuple(jax.lax.top_k(values, count)))
-    # The best `count` values lie in the `count` groups with the best maxima.
-    grouped = jnp.pad(values, ((0, 0), (0, -width % _GROUP)), constant_values=-jnp.inf).reshape(batch, groups, _GROUP)
-    _, chosen = top_k(grouped.max(axis=2), count)
-    best, inside = top_k(jnp.take_along_axis(grouped, chosen[:, :, None], axis=1).reshape(batch, -1), count)
-    index = jnp.take_along_axis(chosen, inside // _GROUP, axis=1) * _GROUP + inside % _GROUP
-    return best, jnp.minimum(index, width - 1)
+    # Slicing top_k's result makes XLA sort the whole row.
+    return jax.lax.optimization_barrier(tuple(jax.lax.top_k(values, count)))
+
+
+def grouped(scores: Float[Array, "rows vocab"]) -> Float[Array, "rows groups group"]:
+    size = min(_GROUP, scores.shape[1])
+    padded = jnp.pad(scores, ((0, 0), (0, -scores.shape[1] % size)), constant_values=-jnp.inf)
+    return padded.reshape(len(scores), -1, size)
+
+
+def best_tokens(
+    scores: Float[Array, "batch*beams vocab"], offsets: Float[Array, "batch beams"], count: int
+) -> tuple[Float[Array, "batch count"], Int[Array, "batch count"], Int[Array, "batch count"]]:
+    """Each input's largest sums of a beam's offset and one of its scores, in order, with their beams and tokens.
+
+    They lie in the `count` groups with the largest maxima. A beam whose offset is -inf is ignored, NaN and all.
+    """
+
+    def shifted(values: Array, offsets: Array) -> Array:
+        return jnp.where(offsets > -jnp.inf, values + offsets, -jnp.inf).reshape(len(values), -1)
+
+    (batch, num_beams), groups = offsets.shape, grouped(scores)
+    (_, per_beam, size), inputs = groups.shape, jnp.arange(batch)[:, None]
+    maxima = shifted(groups.max(axis=2).reshape(batch, num_beams, per_beam), offsets[:, :, None])
+    beam, group = jnp.divmod(top_k(maxima, min(count, num_beams * per_beam))[1], per_beam)
+    best, index = top_k(shifted(groups[inputs * num_beams + beam, group], offsets[inputs, beam][:, :, None]), count)
+    token = group[inputs, index // size] * size + index % size
+    return best, beam[inputs, index // size], jnp.minimum(token, scores.shape[1] - 1)

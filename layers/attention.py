@@ -66,7 +66,8 @@ class Attention(nnx.Module):
             bias = context.relative_bias
         query = (query * (self.config.scale or self.head_dim**-0.5)).astype(self._dtype)
         pattern = Pattern(self.mask, bias, self.config.dropout, context.dropout_key)
-        attended = attend(Queries(query.transpose(0, 2, 3, 1, 4), tokens), parts, pattern, self.config.backend)
+        queries = Queries(query.transpose(0, 2, 3, 1, 4), tokens)
+        attended = attend(queries, parts, pattern, self.config.backend, context.searching)
         return self.output(attended.transpose(0, 3, 1, 2, 4).reshape(*x.shape[:2], -1)), state
 
     def _heads(self, x: Float[Array, "batch length width"], count: int) -> Array:

@@ -8,36 +8,46 @@ from jaxtyping import Array, Float
 
 from ..configs.layers import Backend
 from .blockwise import attend_blockwise
+from .paged import attend_paged, filled_pages, page_size
 from .softmax import Keys, Partial, Pattern, Queries, attend_densely
 
 # Measured on the CPU by benchmarks/attention.py.
 TILE_SHAPE = (256, 256)
 DENSE_LOGITS = 512 * 512
-# Generated keys fill their cache from the front, so walking it in small tiles skips the unused rest.
-GENERATED_TILE = 64
 
 
-def _attend_part(queries: Queries, keys: Keys, pattern: Pattern, backend: Backend) -> Partial:
-    target, source = queries.vectors.shape[3], keys.keys.shape[2]
+def _attend_in_search(queries: Queries, keys: Keys, pattern: Pattern) -> Partial:
+    batch, _, source, _ = keys.keys.shape
+    if source <= 2 * page_size(keys) or (keys.lineage is None and batch < 8):
+        return attend_densely(queries, keys, pattern)
     if keys.lineage is not None:
-        tile_shape, small = (target, GENERATED_TILE), source <= GENERATED_TILE
-    else:
-        tile_shape, small = TILE_SHAPE, target * source <= DENSE_LOGITS
-    if backend == "pallas" and keys.lineage is None and target >= 64:
+        return attend_paged(queries, keys, pattern)
+    # A key costs about twice as much in a page, which has to be copied out.
+    return jax.lax.cond(filled_pages(keys).mean() < 0.5, attend_paged, attend_densely, queries, keys, pattern)
+
+
+def _attend_part(queries: Queries, keys: Keys, pattern: Pattern, backend: Backend, searching: bool) -> Partial:
+    target, source = queries.vectors.shape[3], keys.keys.shape[2]
+    if backend == "dense":
+        return attend_densely(queries, keys, pattern)
+    if searching:
+        return _attend_in_search(queries, keys, pattern)
+    if backend == "pallas" and target > 1:
         from .flash import flash_forward  # Pallas takes a while to import.
 
-        return attend_blockwise(queries, keys, pattern, tile_shape, flash_forward)
-    if backend == "dense" or (small and backend != "blockwise"):
-        return attend_densely(queries, keys, pattern)
-    return attend_blockwise(queries, keys, pattern, tile_shape)
+        return attend_blockwise(queries, keys, pattern, TILE_SHAPE, flash_forward)
+    if backend == "blockwise" or target * source > DENSE_LOGITS:
+        return attend_blockwise(queries, keys, pattern, TILE_SHAPE)
+    return attend_densely(queries, keys, pattern)
 
 
-@functools.partial(jax.jit, static_argnames="backend")
+@functools.partial(jax.jit, static_argnames=("backend", "searching"))
 def attend(
-    queries: Queries, parts: Sequence[Keys], pattern: Pattern, backend: Backend = "auto"
+    queries: Queries, parts: Sequence[Keys], pattern: Pattern, backend: Backend = "auto", searching: bool = False
 ) -> Float[Array, "batch kv_heads group target head_dim"]:
-    """Attention over all the parts as if they were one set of keys. A query that sees nothing gets zeros."""
-    partials = [_attend_part(queries, keys, pattern, backend) for keys in parts if keys.keys.shape[2]]
-    if not partials:
-        return jax.numpy.zeros(queries.vectors.shape)
-    return functools.reduce(Partial.merge, partials).output()
+    """Attention over all the parts as if they were one set of keys. A query that sees nothing gets zeros.
+
+    When `searching`, the queries are one step of each beam.
+    """
+    partials = [_attend_part(queries, keys, pattern, backend, searching) for keys in parts if keys.keys.shape[2]]
+    return functools.reduce(Partial.merge, partials or [Partial.nothing(queries.vectors.shape)]).output()

@@ -18,6 +18,9 @@ class RelativeBias(struct.PyTreeNode):
     def tile(self, axis: int, start: Int[Array, ""], size: int) -> Self:
         return self
 
+    def gather(self, rows: Int[Array, " count"], slots: Int[Array, "count size"]) -> Self:
+        return self
+
     def values(self, queries: Tokens, keys: Tokens) -> Float[Array, "batch heads target source"]:
         heads, distances = self.by_distance.shape
         index = keys.position[:, None, None, :] - queries.position[:, None, :, None] + distances // 2
@@ -33,6 +36,10 @@ class DenseBias(struct.PyTreeNode):
         if self.table.shape[axis] == 1:
             return self
         return self.replace(table=jax.lax.dynamic_slice_in_dim(self.table, start, size, axis))
+
+    def gather(self, rows: Int[Array, " count"], slots: Int[Array, "count size"]) -> Self:
+        """The part for some keys of each of some rows."""
+        return self.replace(table=jnp.moveaxis(self.table[rows[:, None], :, :, slots], 1, 3))
 
     def values(self, queries: Tokens, keys: Tokens) -> Float[Array, "batch #heads #target source"]:
         return self.table

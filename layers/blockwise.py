@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from ..configs.masks import Mask
-from .softmax import LOWEST, Keys, Partial, Pattern, Queries, attend_densely, seen
+from .softmax import Keys, Partial, Pattern, Queries, attend_densely, seen
 from .tokens import Tokens
 
 _Carry = TypeVar("_Carry")
@@ -35,11 +35,11 @@ class _Axis:
         return jnp.minimum(tile * self.size, self.length - self.size)
 
     def read(self, array: Array, tile: Index, axis: int) -> Array:
-        return jax.lax.dynamic_slice_in_dim(array, self.start(tile), self.size, axis)
+        return jax.lax.dynamic_slice_in_dim(array, self.start(tile), self.size, axis, allow_negative_indices=False)
 
     def add(self, array: Array, update: Array, tile: Index, axis: int) -> Array:
         update = self.read(array, tile, axis) + update
-        return jax.lax.dynamic_update_slice_in_dim(array, update, self.start(tile), axis)
+        return jax.lax.dynamic_update_slice_in_dim(array, update, self.start(tile), axis, allow_negative_indices=False)
 
     def fresh(self, tile: Index) -> Bool[Array, " size"]:
         """False where the last tile overlaps the one before."""
@@ -85,11 +85,10 @@ class _Grid:
     def query_tile(self, row: Index) -> Queries:
         return Queries(self.rows.read(self.queries.vectors, row, 3), self.rows.tokens(self.queries.tokens, row))
 
-    def key_tile(self, row: Index, column: Index) -> Keys:
+    def key_tile(self, column: Index) -> Keys:
         keys, read = self.keys, self.columns.read
-        lineage = None if keys.lineage is None else read(self.rows.read(keys.lineage, row, 1), column, 2)
         tokens = self.columns.tokens(keys.tokens, column)
-        return Keys(read(keys.keys, column, 2), read(keys.values, column, 2), tokens, lineage)
+        return Keys(read(keys.keys, column, 2), read(keys.values, column, 2), tokens)
 
     def pattern_tile(self, bias: Any, row: Index, column: Index) -> Pattern:
         if bias is not None:
@@ -113,12 +112,12 @@ class _Grid:
             column, carry = state
 
             def work(carry: _Carry) -> _Carry:
-                return visit(queries, self.key_tile(row, column), column, carry)
+                return visit(queries, self.key_tile(column), column, carry)
 
             if self.rows.count == 1:
                 return following(column), work(carry)
             # Bounds cannot see the gaps in a chunked, prefix or user's mask; the predicate itself can.
-            shown = seen(queries, self.key_tile(row, column), mask).any()
+            shown = seen(queries, self.key_tile(column), mask).any()
             return following(column), jax.lax.cond(shown, work, lambda carry: carry, carry)
 
         return jax.lax.while_loop(lambda state: state[0] < count, step, (following(-1), carry))[1]
@@ -131,21 +130,18 @@ class _Grid:
 
 def _forward(queries: Queries, keys: Keys, pattern: Pattern, tile_shape: tuple[int, int]) -> Result:
     grid = _Grid.over(queries, keys, pattern, tile_shape)
-    *leading, target, head_dim = queries.vectors.shape
-
-    def zeros(length: int, width: int) -> Array:
-        return jnp.zeros((*leading, length, width), jnp.float32)
+    *leading, _, head_dim = queries.vectors.shape
 
     def attend_row(row: Index, result: Result) -> Result:
         def visit(queries: Queries, keys: Keys, column: Index, partial: Partial) -> Partial:
             return partial.merge(attend_densely(queries, keys, grid.pattern_tile(pattern.bias, row, column)))
 
-        size = grid.rows.size
-        partial = grid.walk(row, visit, Partial(zeros(size, 1) + LOWEST, zeros(size, 1), zeros(size, head_dim)))
-        log_total = jnp.where(grid.rows.fresh(row).reshape(1, 1, 1, size, 1), partial.log_total(), 0)
+        partial = grid.walk(row, visit, Partial.nothing((*leading, grid.rows.size, head_dim)))
+        log_total = jnp.where(grid.rows.fresh(row).reshape(1, 1, 1, -1, 1), partial.log_total(), 0)
         return grid.rows.add(result[0], partial.output(), row, 3), grid.rows.add(result[1], log_total, row, 3)
 
-    return grid.each_row(attend_row, (zeros(target, head_dim), zeros(target, 1)))
+    zeros = Partial.nothing(queries.vectors.shape)
+    return grid.each_row(attend_row, (zeros.weighted, zeros.total))
 
 
 def _backward(tile_shape: tuple[int, int], _: Forward | None, saved: Any, cotangents: Result) -> tuple[Any, ...]:
@@ -203,6 +199,6 @@ _attend.defvjp(_attend_and_save, _backward)
 def attend_blockwise(
     queries: Queries, keys: Keys, pattern: Pattern, tile_shape: tuple[int, int], kernel: Forward | None = None
 ) -> Partial:
-    """Equals `attend_densely`. A `kernel` replaces the forward pass and keeps the backward one."""
+    """Equals `attend_densely` for keys without a lineage. A `kernel` replaces the forward pass and keeps the backward one."""
     output, log_total = _attend(queries, keys, pattern, tile_shape, kernel)
     return Partial(log_total, jnp.ones_like(log_total), output)

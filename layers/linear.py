@@ -14,7 +14,7 @@ def is_few_rows(rows: int) -> bool:
 
     XLA's CPU back end repacks the right operand on every call, which for few rows costs more than the arithmetic.
     """
-    return rows <= 128 and jax.default_backend() == "cpu"
+    return rows < 128 and jax.default_backend() == "cpu"
 
 
 def project(x: Float[Array, "*batch inputs"], weight: Float[Array, "outputs inputs"]) -> Float[Array, "*batch outputs"]:

@@ -71,6 +71,10 @@ Model = Decoder | EncoderDecoder
 _MODULES: dict[type, Any] = {DecoderConfig: Decoder, EncoderConfig: Encoder, EncoderDecoderConfig: EncoderDecoder}
 
 
+def decoder_of(model: Model) -> Decoder:
+    return model.decoder if isinstance(model, EncoderDecoder) else model
+
+
 def weight_dtype(dtype: DTypeLike) -> DTypeLike:
     if not any(dtype in (name, jnp.dtype(name), getattr(jnp, name)) for name in ("float32", "bfloat16", "float16")):
         raise ValueError(f"dtype must be float32, bfloat16 or float16, got {dtype!r}")

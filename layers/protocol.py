@@ -57,6 +57,11 @@ class LayerContext(struct.PyTreeNode):
     source_bias: DenseBias | None = None
     dropout_key: PRNGKeyArray | None = None
 
+    @property
+    def searching(self) -> bool:
+        """Whether the rows are beams, taking one step."""
+        return any(placement.lineage is not None for placement in self.placements.values())
+
     def fold_in(self, index: int) -> Self:
         """The context of the `index`th user of dropout."""
         if self.dropout_key is None:

@@ -49,6 +49,12 @@ class Partial(struct.PyTreeNode):
     total: Float[Array, "batch kv_heads group target 1"]
     weighted: Float[Array, "batch kv_heads group target head_dim"]
 
+    @classmethod
+    def nothing(cls, shape: tuple[int, ...]) -> Self:
+        """Attention over no keys, for queries of this shape."""
+        total = jnp.zeros((*shape[:-1], 1), jnp.float32)
+        return cls(total + LOWEST, total, jnp.zeros(shape, jnp.float32))
+
     def merge(self, other: "Partial") -> Self:
         shift = jax.lax.stop_gradient(jnp.maximum(self.shift, other.shift))
         ours, theirs = jnp.exp(self.shift - shift), jnp.exp(other.shift - shift)

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from ..configs import options, serialization
 from ..configs.models import ModelConfig
-from ..layers.models import Model, weight_dtype
+from ..layers.models import Model, decoder_of, weight_dtype
 from . import files, tensors
 from .bart import BART
 from .family import Family
@@ -77,7 +77,7 @@ def _describe(checkpoint: Checkpoint) -> tuple[Family | None, dict[str, Any]]:
             token_ids = {
                 name: checkpoint.defaults.get(name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")
             }
-            embedding: Any = getattr(model, "decoder", model).embedding
+            embedding: Any = decoder_of(model).embedding
             return family, fields | token_ids | {"dtype": str(embedding.dtype)}
     return None, json.loads(serialization.to_json(model.config))
 

@@ -100,7 +100,7 @@ class Family:
         try:
             fields = {"model_type": self.model_type, "architectures": [self.architecture]}
             for name, (path, *_) in self.fields.items():
-                value = functools.reduce(getattr, path.split("."), config)
+                value: Any = functools.reduce(getattr, path.split("."), config)
                 if value is None:
                     return None
                 fields[name] = write_activation(value) if path.endswith(".activation") else value

@@ -10,6 +10,7 @@ from typing import Any
 import huggingface_hub
 import numpy as np
 import safetensors
+import tqdm.auto
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
 
 CONFIG = "config.json"
@@ -21,6 +22,13 @@ CHAT_TEMPLATE = "chat_template.jinja"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 SMALL_FILES = (CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE, WEIGHTS_INDEX)
+
+
+class _Bar(tqdm.auto.tqdm):
+    """Shows only on a terminal, and only for a download that takes a while."""
+
+    def __init__(self, *arguments: Any, name: str = "", **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": None, "delay": 1, "leave": False})
 
 
 class Files:
@@ -39,7 +47,7 @@ class Files:
 
     def _fetch(self, names: list[str]) -> None:
         try:
-            folder = huggingface_hub.snapshot_download(self.name, revision=self.revision, allow_patterns=names)
+            folder = huggingface_hub.snapshot_download(self.name, revision=self.revision, allow_patterns=names, tqdm_class=_Bar)
         except (HFValidationError, HfHubHTTPError, LocalEntryNotFoundError) as error:
             at = f" at revision {self.revision!r}" if self.revision else ""
             cause = str(error).strip().splitlines()[0]

@@ -1,7 +1,6 @@
 """A model's parameters to and from a checkpoint's named tensors."""
 
 import dataclasses
-import functools
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -12,7 +11,7 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from ..configs.models import ModelConfig
+from ..configs.models import EncoderDecoderConfig, ModelConfig
 from ..layers.models import Model, build
 from .family import Family
 from .files import Weights
@@ -68,9 +67,9 @@ def _link(model: Model, path: tuple[Any, ...], shape: tuple[int, ...], family: F
     link = _Link(names, shape, shares=(1,) * len(names), transposed=family.transposed)
     if keys[-2] not in ("qkv", "key_value"):
         return link
-    attention: Any = functools.reduce(
-        lambda node, key: node[key] if isinstance(key, int) else getattr(node, key), path[:-2], model
-    )
+    attention: Any = model
+    for key in path[:-2]:
+        attention = attention[key] if isinstance(key, int) else getattr(attention, key)
     shares = (attention.group, 1, 1) if keys[-2] == "qkv" else (1, 1)
     return dataclasses.replace(link, kv_heads=attention.kv_heads, shares=shares)
 
@@ -114,7 +113,7 @@ def _resolve_ties(config: ModelConfig, family: Family, stored: dict[str, str], w
     """Leaves one name in `stored` for each shared table, and unties a head that is stored with other values."""
     stack = "decoder." if hasattr(config, "decoder") else ""
     embedding, head = str(family.tensors[f"{stack}embedding"]), str(family.tensors[f"{stack}head"])
-    tied = getattr(config, "decoder", config).tie_embeddings
+    tied = (config.decoder if isinstance(config, EncoderDecoderConfig) else config).tie_embeddings
     for name in (*family.embedding_copies, *([head] if tied else [])):
         if name not in stored:
             continue
@@ -156,5 +155,5 @@ def _parameter(link: _Link, stored: dict[str, str], weights: Weights, abstract: 
         if jnp.issubdtype(abstract.dtype, jnp.floating) and not jnp.issubdtype(part.dtype, jnp.floating):
             raise ValueError(f"{name} is stored as {part.dtype}; decodax reads float32, float16 and bfloat16 weights")
     if _is_key(abstract):
-        return jax.random.wrap_key_data(parts[0])
+        return jax.random.wrap_key_data(jnp.asarray(parts[0]))
     return jax.device_put(np.asarray(link.fuse(parts), abstract.dtype, order="C")).block_until_ready()

@@ -132,7 +132,7 @@ def _generate(model: str, texts: list[str], values: flags.FlagValues) -> int:
         raise ValueError("give either TEXT arguments or --input, not both")
     if values.output and (os.path.isdir(values.output) or not pathlib.Path(values.output).parent.is_dir()):
         raise ValueError(f"--output={values.output} is not a file in an existing folder")
-    options = {name: _value(values[name].value) for name in _SEARCH_FLAGS if values[name].present}
+    options = {name: _value(getattr(values, name)) for name in _SEARCH_FLAGS if values[name].present}
     for option in values.option:
         name, equals, value = option.partition("=")
         if not equals or name in values:

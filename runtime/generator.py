@@ -16,7 +16,7 @@ from ..configs.search import Search
 from ..decoding.hypotheses import Hypotheses
 from ..decoding.plan import Plan, most_steps, split
 from ..layers.decoder import Decoder
-from ..layers.models import EncoderDecoder, Model
+from ..layers.models import EncoderDecoder, Model, decoder_of
 from ..pretrained import checkpoint
 from . import scheduler
 from .inputs import InputReader, as_batch
@@ -97,10 +97,6 @@ class Generator:
         parts = {field.name: getattr(self, field.name) for field in dataclasses.fields(checkpoint.Checkpoint)}
         checkpoint.write(checkpoint.Checkpoint(**parts), folder)
 
-    @property
-    def _decoder(self) -> Decoder:
-        return self.model.decoder if isinstance(self.model, EncoderDecoder) else self.model
-
     def _configs(self, config: Any, options: Mapping[str, Any], count: int) -> list[Search]:
         given = list(config) if isinstance(config, list | tuple) else [config]
         if not all(isinstance(one, Search | None) for one in given):
@@ -109,7 +105,7 @@ class Generator:
             raise ValueError(f"there are {len(given)} configs for {count} inputs")
         resolved = {one: search_options.resolve(self.defaults, one, options) for one in set(given)}
         for one in resolved.values():
-            one.check_ids(self._decoder.config.vocab_size)
+            one.check_ids(decoder_of(self.model).config.vocab_size)
         return [resolved[one] for one in given] * (1 if len(given) == count else count)
 
     def _requests(
@@ -134,7 +130,7 @@ class Generator:
                     f"input {index} starts with {len(prefix)} tokens, which fill max_length={config.max_length}; "
                     "pass max_new_tokens"
                 )
-            steps = max(steps, min(wanted, self._decoder.config.max_positions or wanted))
+            steps = max(steps, min(wanted, decoder_of(self.model).config.max_positions or wanted))
             row = jax.tree.map(lambda array, index=index: array[index : index + 1], settings)
             requests.append(Request(index=index, source=source, prefix=prefix, settings=row))
         return dataclasses.replace(plan, steps=bucket(steps, 8, fine_from=128)), requests

@@ -10,6 +10,8 @@ from ..configs.layers import AttentionConfig
 from ..configs.models import DecoderConfig
 from ..decoding.plan import Plan, Settings
 
+CPU_ROWS = 128
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Request:
@@ -33,6 +35,11 @@ class Shape:
     staged: int
     source: int
     prompt: int
+    many: bool
+
+    def encoder_width(self, length: int) -> int:
+        """Closer widths waste less padding, which pays for their compiles only over many inputs."""
+        return bucket(length, 16, fine_from=16) if self.many else bucket(length, 32)
 
 
 def bucket(size: int, smallest: int = 1, fine_from: int = 512) -> int:
@@ -60,7 +67,7 @@ def _slot_bytes(config: DecoderConfig, plan: Plan, source: int, prompt: int) -> 
     return total
 
 
-def _shape(config: DecoderConfig, plan: Plan, requests: Sequence[Request], slots: int | None) -> Shape:
+def _shape(config: DecoderConfig, plan: Plan, requests: Sequence[Request], slots: int | None, lanes: int) -> Shape:
     longest_prompt = max(len(request.prefix) for request in requests) - 1
     prompt = longest_prompt and bucket(longest_prompt, 32)
     source = 0 if requests[0].source is None else bucket(max(len(request.source or ()) for request in requests), 64)
@@ -73,21 +80,22 @@ def _shape(config: DecoderConfig, plan: Plan, requests: Sequence[Request], slots
     on_cpu = jax.default_backend() == "cpu"
     if slots is None:
         # The CPU's products are at full speed from 64 rows; more would only lengthen the wait for the last input.
-        slots = max(1, min((64 if on_cpu else 512) // plan.num_beams, memory // 8 // needed))
-    slots = min(slots, bucket(len(requests), fine_from=2))
-    staged = min(slots, max(1, (256 if on_cpu else 4096) // max(source, prompt, 1)))
-    return Shape(slots=slots, staged=staged, source=source, prompt=prompt)
+        slots = max(1, min((CPU_ROWS if on_cpu else 512) // plan.num_beams, memory // 8 // needed))
+    share = len(requests) if len(requests) <= slots else -(-len(requests) // lanes)
+    slots = min(slots, bucket(share, fine_from=2))
+    staged = min(slots, max(1, (256 if on_cpu else 4096) // bucket(requests[len(requests) // 2].length, 32)))
+    return Shape(slots=slots, staged=staged, source=source, prompt=prompt, many=len(requests) > 64)
 
 
 def groups(
-    config: DecoderConfig, plan: Plan, requests: Sequence[Request], slots: int | None
+    config: DecoderConfig, plan: Plan, requests: Sequence[Request], slots: int | None, lanes: int
 ) -> Iterator[tuple[Shape, Sequence[Request]]]:
     """Longest first, so the last inputs to finish are quick ones. Many shorter inputs get smaller arrays."""
     requests = sorted(requests, key=lambda request: -request.length)
     while requests:
-        shape, end = _shape(config, plan, requests, slots), len(requests)
+        shape, end = _shape(config, plan, requests, slots, lanes), len(requests)
         for cut in range(shape.slots, len(requests) - 4 * shape.slots + 1, shape.slots):
-            if 2 * bucket(requests[cut].length, 64) <= shape.source + shape.prompt:
+            if 4 * bucket(requests[cut].length, 64) <= shape.source + shape.prompt:
                 end = cut
                 break
         yield shape, requests[:end]

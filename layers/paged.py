@@ -1,0 +1,72 @@
+"""A search step's attention, reading only the pages of keys that each row has filled.
+
+The rows of a batch are at different steps and have sources of different lengths, so the longest row says little about
+the others. There is no gradient.
+"""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+from .softmax import Keys, Partial, Pattern, Queries, attend_densely
+
+# Measured on the CPU: smaller pages skip more, and cost more for each key that they hold.
+_PAGES_AT_ONCE = 16
+
+
+def page_size(keys: Keys) -> int:
+    batch, _, source, _ = keys.keys.shape
+    return min(source, 32 if batch >= 8 else 64)
+
+
+def filled_pages(keys: Keys) -> Bool[Array, "batch pages"]:
+    real, size = keys.tokens.segment != 0, page_size(keys)
+    return jnp.pad(real, ((0, 0), (0, -real.shape[1] % size))).reshape(len(real), -1, size).any(axis=2)
+
+
+def _attend_pages(
+    queries: Queries, keys: Keys, pattern: Pattern, rows: Int[Array, " count"], pages: Int[Array, " count"]
+) -> Partial:
+    """Each page as a row of its own. A page past the end shows nothing."""
+    (_, kv_heads, source, head_dim), size = keys.keys.shape, page_size(keys)
+    # The last page moves back to fit, and hides what the one before it covers.
+    starts = jnp.minimum(pages * size, source - size)
+    slots = starts[:, None] + jnp.arange(size)[None]
+
+    def vectors(array: Array) -> Array:
+        def one(row: Array, start: Array) -> Array:
+            corner = (row, jnp.zeros_like(row), start, jnp.zeros_like(row))
+            return jax.lax.dynamic_slice(array, corner, (1, kv_heads, size, head_dim), allow_negative_indices=False)[0]
+
+        return jax.vmap(one)(rows, starts)
+
+    tokens = jax.tree.map(lambda array: array[rows[:, None], slots], keys.tokens)
+    tokens = tokens.replace(segment=jnp.where(slots >= pages[:, None] * size, tokens.segment, 0))
+    lineage = None if keys.lineage is None else keys.lineage[rows[:, None], :, slots].swapaxes(1, 2)
+    return attend_densely(
+        jax.tree.map(lambda array: array[rows], queries),
+        Keys(vectors(keys.keys), vectors(keys.values), tokens, lineage),
+        pattern.replace(bias=None if pattern.bias is None else pattern.bias.gather(rows, slots)),
+    )
+
+
+def attend_paged(queries: Queries, keys: Keys, pattern: Pattern) -> Partial:
+    """Equals `attend_densely`."""
+    filled = filled_pages(keys)
+    (batch, count), at_once = filled.shape, min(len(filled), _PAGES_AT_ONCE)
+    all_rows, all_pages = jnp.nonzero(filled, size=filled.size + at_once, fill_value=(batch - 1, count))
+
+    def absorb(turn: Int[Array, ""], running: Partial) -> Partial:
+        rows, pages = (jax.lax.dynamic_slice_in_dim(array, turn * at_once, at_once) for array in (all_rows, all_pages))
+        new = _attend_pages(queries, keys, pattern, rows, pages)
+        # Spare turns are dropped, not added as zeros: 0 times a NaN key would not be 0.
+        into = jnp.where(pages < count, rows, batch)
+        shift = running.shift.at[into].max(new.shift, mode="drop")
+        kept, added = jnp.exp(running.shift - shift), jnp.exp(new.shift - shift[rows])
+        return Partial(
+            shift,
+            (kept * running.total).at[into].add(added * new.total, mode="drop"),
+            (kept * running.weighted).at[into].add(added * new.weighted, mode="drop"),
+        )
+
+    return jax.lax.fori_loop(0, -(-filled.sum() // at_once), absorb, Partial.nothing(queries.vectors.shape))
