@@ -69,7 +69,8 @@ def convert(model: str) -> None:
 
 
 def load_ctranslate2(model: str, options: dict[str, Any], streams: int, batch_size: int, mkl: bool) -> Engine:
-    os.environ["CT2_USE_MKL"] = str(int(mkl))
+    if mkl:
+        os.environ["CT2_USE_MKL"] = "1"
     import ctranslate2
 
     folder = converted(model)

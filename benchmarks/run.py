@@ -49,13 +49,15 @@ class Worker:
         self.process.communicate()
 
 
-def settings(engine: str, workload: Workload) -> list[dict[str, Any]]:
+def settings(engine: str, workload: Workload, mkl: bool) -> list[dict[str, Any]]:
     """Every setting worth trying; the fastest is the one compared."""
     if engine != "ctranslate2":
         return [{"batch_size": 32} if engine == "transformers" else {}]
     alone = workload.one_call_each or workload.count == 1
-    grid = itertools.product([1] if alone else [1, 2], [16, 64] if workload.count > 64 else [16], [False, True])
-    return [{"streams": streams, "batch_size": size, "mkl": mkl} for streams, size, mkl in grid]
+    grid = itertools.product(
+        [1] if alone else [1, 2], [32, 64] if workload.count > 64 else [32], [False, True][: 1 + mkl]
+    )
+    return [{"streams": streams, "batch_size": size, "mkl": forced} for streams, size, forced in grid]
 
 
 def fastest(python: str, job: dict[str, Any], candidates: list[dict[str, Any]]) -> Worker:
@@ -80,7 +82,7 @@ def measure(name: str, arguments: argparse.Namespace) -> None:
     workers = []
     for engine in arguments.engines:
         python = sys.executable if engine == "decodax" else arguments.peer_python
-        workers.append(fastest(python, job | {"engine": engine}, settings(engine, workload)))
+        workers.append(fastest(python, job | {"engine": engine}, settings(engine, workload, arguments.try_mkl)))
     for turn, worker in itertools.product(range(arguments.rounds), workers):
         if worker.name != "transformers" or turn < arguments.transformers_rounds:
             worker.run()
@@ -105,6 +107,7 @@ def main() -> None:
     parser.add_argument("--engines", nargs="+", default=["decodax", "ctranslate2", "transformers"])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--transformers_rounds", type=int, default=1, help="fewer, since it is the slowest by far")
+    parser.add_argument("--try_mkl", action="store_true", help="also try CTranslate2 with MKL forced on")
     parser.add_argument("--peer_python", default=sys.executable, help="a Python with ctranslate2 and transformers")
     arguments = parser.parse_args()
     print(f"| workload | engine | warm s | × {arguments.engines[0]}'s time | equal | cold s | peak GB | setting |")

@@ -47,7 +47,9 @@ class Files:
 
     def _fetch(self, names: list[str]) -> None:
         try:
-            folder = huggingface_hub.snapshot_download(self.name, revision=self.revision, allow_patterns=names, tqdm_class=_Bar)
+            folder = huggingface_hub.snapshot_download(
+                self.name, revision=self.revision, allow_patterns=names, tqdm_class=_Bar
+            )
         except (HFValidationError, HfHubHTTPError, LocalEntryNotFoundError) as error:
             at = f" at revision {self.revision!r}" if self.revision else ""
             cause = str(error).strip().splitlines()[0]

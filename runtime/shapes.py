@@ -10,8 +10,6 @@ from ..configs.layers import AttentionConfig
 from ..configs.models import DecoderConfig
 from ..decoding.plan import Plan, Settings
 
-CPU_ROWS = 128
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Request:
@@ -79,11 +77,16 @@ def _shape(config: DecoderConfig, plan: Plan, requests: Sequence[Request], slots
         )
     on_cpu = jax.default_backend() == "cpu"
     if slots is None:
-        # The CPU's products are at full speed from 64 rows; more would only lengthen the wait for the last input.
-        slots = max(1, min((CPU_ROWS if on_cpu else 512) // plan.num_beams, memory // 8 // needed))
-    share = len(requests) if len(requests) <= slots else -(-len(requests) // lanes)
-    slots = min(slots, bucket(share, fine_from=2))
-    staged = min(slots, max(1, (256 if on_cpu else 4096) // bucket(requests[len(requests) // 2].length, 32)))
+        # The CPU's products near full speed at 128 rows. Below 32, reading the weights costs more than they do.
+        most = max(1, min((128 if on_cpu else 512) // plan.num_beams, memory // 8 // needed))
+        least = min(most, max(1, 32 // plan.num_beams))
+        # Outputs follow their sources' lengths, so uneven sources need inputs in reserve to keep the slots busy.
+        turns = 2 if source and requests[0].length > 1.5 * requests[-1].length else 1
+        share = -(-len(requests) // turns)
+        slots = min(most, max(least, bucket(share if share <= most else -(-share // lanes))))
+    slots = min(slots, bucket(len(requests), fine_from=2))
+    typical = bucket(requests[len(requests) // 2].length, 32)
+    staged = min(slots, max(1, (256 if on_cpu else 4096) // typical))
     return Shape(slots=slots, staged=staged, source=source, prompt=prompt, many=len(requests) > 64)
 
 

@@ -1,4 +1,5 @@
 import json
+import operator
 import os
 import pathlib
 import subprocess
@@ -82,9 +83,8 @@ def test_sharded_half_precision_weights_load_in_any_dtype(dtype, tmp_path):
         )
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
     for wanted in ("float32", dtype):
-        assert_same_weights(
-            loaded := decodax.load(tmp_path, dtype=wanted).model, jax.tree.map(lambda x: x.astype(wanted), model)
-        )
+        loaded = decodax.load(tmp_path, dtype=wanted).model
+        assert_same_weights(loaded, jax.tree.map(operator.methodcaller("astype", wanted), model))
         assert {str(leaf.dtype) for leaf in jax.tree.leaves(loaded)} == {wanted}
     (tmp_path / "part1.safetensors").unlink()
     with pytest.raises(FileNotFoundError, match="part1"):
@@ -183,5 +183,5 @@ def test_a_failed_save_changes_nothing_and_a_good_one_keeps_the_users_files(tmp_
 
 
 def test_a_fresh_import_has_every_name_and_needs_no_torch():
-    code = "import sys, decodax; [getattr(decodax, name) for name in decodax.__all__]; print(sorted({'torch', 'transformers'} & set(sys.modules)))"
+    code = "import sys; from decodax import *; print(sorted({'torch', 'transformers'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[]\n"

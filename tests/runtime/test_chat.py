@@ -8,7 +8,8 @@ HELLO = [{"role": "user", "content": "{{ 7 * 7 }} é"}]
 
 
 def test_a_conversation_goes_through_the_template_and_gains_no_second_special_token():
-    template = "{% for m in messages %}w3 {{ m.content }} {{ eos_token }} {% endfor %}{% if add_generation_prompt %}w4{% endif %}"
+    template = "{% for m in messages %}w3 {{ m.content }} {{ eos_token }} {% endfor %}"
+    template += "{% if add_generation_prompt %}w4{% endif %}"
     config = {"chat_template": template, "eos_token": {"content": "</s>"}}
     generator = decodax.Generator(
         tiny.model(), tiny.tokenizer(closing=True), defaults={"max_new_tokens": 4}, tokenizer_config=config

@@ -1,0 +1,29 @@
+PYTHON ?= python3
+VENV ?= .venv
+# Extra arguments for pip, such as version pins.
+PINS ?=
+TEXT ?= The house is wonderful.
+export TEXT
+
+.PHONY: translate test parity lint
+
+translate: $(VENV)/.has-test
+	@$(VENV)/bin/decodax generate google-t5/t5-small --num_beams=4 -- "translate English to German: $$TEXT"
+
+test: $(VENV)/.has-test
+	$(VENV)/bin/pytest -q -n 2
+
+parity: $(VENV)/.has-test $(VENV)/.has-parity
+	OMP_NUM_THREADS=1 $(VENV)/bin/pytest -q -n 2 tests/parity/test_*.py
+
+lint: $(VENV)/.has-lint
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/pyright --pythonpath $(VENV)/bin/python
+
+$(VENV)/bin/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-%: setup.cfg | $(VENV)/bin/python
+	$(VENV)/bin/python -m pip install --quiet --editable ".[$*]" $(PINS)
+	@touch $@
