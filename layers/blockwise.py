@@ -173,12 +173,8 @@ def _backward(tile_shape: tuple[int, int], _: Forward | None, saved: Any, cotang
     inputs = (queries.vectors, keys.keys, keys.values, pattern.bias)
     sums = grid.each_row(pull_row, jax.tree.map(lambda array: jnp.zeros(array.shape, jnp.float32), inputs))
     d_queries, d_keys, d_values, d_bias = jax.tree.map(lambda sum_, array: sum_.astype(array.dtype), sums, inputs)
-    blank = jax.tree.map(lambda _: None, (queries, keys, pattern))
-    return (
-        blank[0].replace(vectors=d_queries),
-        blank[1].replace(keys=d_keys, values=d_values),
-        blank[2].replace(bias=d_bias),
-    )
+    queries, keys, pattern = jax.tree.map(lambda _: None, (queries, keys, pattern))
+    return queries.replace(vectors=d_queries), keys.replace(keys=d_keys, values=d_values), pattern.replace(bias=d_bias)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4))
@@ -199,6 +195,6 @@ _attend.defvjp(_attend_and_save, _backward)
 def attend_blockwise(
     queries: Queries, keys: Keys, pattern: Pattern, tile_shape: tuple[int, int], kernel: Forward | None = None
 ) -> Partial:
-    """Equals `attend_densely` for keys without a lineage. A `kernel` replaces the forward pass and keeps the backward one."""
+    """Equals `attend_densely` for keys without a lineage. A `kernel` replaces only the forward pass."""
     output, log_total = _attend(queries, keys, pattern, tile_shape, kernel)
     return Partial(log_total, jnp.ones_like(log_total), output)

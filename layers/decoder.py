@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
@@ -15,7 +16,7 @@ from .linear import normal_weight, project
 from .protocol import LayerContext, StateSpec
 from .stack import Stack, as_token_ids
 from .states import DecoderStates, Source, key_value_caches
-from .tokens import Tokens, row_lengths
+from .tokens import Tokens, concrete, row_lengths
 
 PREFILL_CHUNK = 256
 
@@ -128,6 +129,13 @@ class Decoder(Stack):
         states = self.init_states(len(token_ids), max_sequence_length, **init_options)
         if not token_ids.shape[1]:
             return states
+        if any(cache.looks_ahead for cache in key_value_caches(states.layers)):
+            chunk_size = token_ids.shape[1]
+        elif concrete(states.time_step) is not None and (known := concrete(token_ids)) is not None:
+            # Outside jit, each width would compile a program of its own.
+            lengths, capacity = row_lengths(lengths, *known.shape), init_options.get("prompt_capacity")
+            width = min(max_sequence_length if capacity is None else capacity, int(states.max_length[0]))
+            token_ids = np.pad(known, ((0, 0), (0, max(width - known.shape[1], 0))))
         return _prefill(self, states, *self._checked(states, token_ids, lengths), chunk_size=chunk_size)
 
     def _checked(self, states: DecoderStates, token_ids: Any, lengths: Any) -> tuple[Array, Array, Array]:
@@ -204,7 +212,7 @@ def _prefill(
     decoder: Decoder, states: DecoderStates, token_ids: Array, lengths: Array, faults: Array, chunk_size: int
 ) -> DecoderStates:
     width = token_ids.shape[1]
-    if width <= chunk_size or any(cache.looks_ahead for cache in key_value_caches(states.layers)):
+    if width <= chunk_size:
         return decoder._advance(states, token_ids, lengths, faults)[0]
     padded = [jnp.pad(array, ((0, 0), (0, -width % chunk_size))) for array in (token_ids, faults)]
 

@@ -18,7 +18,7 @@ def concrete(value: Any) -> np.ndarray | None:
 def row_lengths(lengths: Int[ArrayLike, " batch"] | None, batch: int, width: int) -> Int[Array, " batch"]:
     """Checked counts of real tokens in right-padded rows. None means that all are real."""
     if lengths is None:
-        return jnp.full((batch,), width, jnp.int32)
+        return jnp.asarray(np.full(batch, width, np.int32))
     known = concrete(lengths)
     lengths = jnp.asarray(lengths)
     if lengths.shape != (batch,) or not jnp.issubdtype(lengths.dtype, jnp.integer):

@@ -44,11 +44,12 @@ BART = Family(
         "dropout": in_both_stacks("block.dropout", "embedding_dropout"),
         "attention_dropout": (*in_both_stacks("block.attention.dropout"), "decoder.block.cross_attention.dropout"),
         "activation_dropout": in_both_stacks("block.feed_forward.dropout"),
-        "tie_word_embeddings": ("decoder.tie_embeddings",),
         "decoder_start_token_id": ("decoder_start_token_id",),
     },
     read_rest=_read_rest,
     write_rest=lambda config: {"scale_embedding": config.decoder.embedding_scale != 1},
+    # In BART, untying the head also unties the encoder's and the decoder's tables.
+    fixed={"tie_word_embeddings": True},
     tensors={
         "decoder.embedding": "model.shared.weight",
         "decoder.head": "lm_head.weight",

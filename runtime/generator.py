@@ -124,7 +124,7 @@ class Generator:
         plan, settings = split(configs)
         requests, steps = [], 0
         for index, (item, forced, config) in enumerate(zip(items, prefixes, configs, strict=True)):
-            source, prefix = reader.read(index, item, forced, config.forced_bos_token_id)
+            source, prefix = reader.read(index, item, forced, config)
             if (wanted := most_steps(config, len(prefix))) < 1:
                 raise ValueError(
                     f"input {index} starts with {len(prefix)} tokens, which fill max_length={config.max_length}; "

@@ -8,6 +8,8 @@ from typing import Any
 import tokenizers
 
 from ..configs.models import EncoderDecoderConfig, ModelConfig, StackConfig
+from ..configs.search import Search
+from ..decoding.plan import most_steps
 from ..decoding.prefixes import token_list
 from . import chat
 
@@ -32,27 +34,33 @@ class InputReader:
     start_tokens: Mapping[str, int | None]
     truncate: bool
 
-    def read(self, index: int, item: Any, forced: Any, forced_bos: int | None) -> tuple[list[int] | None, list[int]]:
+    def read(self, index: int, item: Any, forced: Any, search: Search) -> tuple[list[int] | None, list[int]]:
         """The encoder's source, if there is an encoder, and the decoder's prefix, which ends with `forced`."""
         config, name = self.config, f"input {index}"
         decoder = config.decoder if isinstance(config, EncoderDecoderConfig) else config
         tail = [] if forced is None else self._ids(forced, f"the decoder prefix of {name}", decoder, special=False)
         if not isinstance(config, EncoderDecoderConfig):
-            prompt = self._ids(item, name, decoder) + tail or self._start("bos_token_id", None, decoder)
-            if not prompt:
-                raise ValueError(f"{name} is empty, and the model has no start token; give it a token or bos_token_id")
-            # A prompt keeps its end, which is what the model continues.
-            return None, prompt[-self._fit(len(prompt), name, decoder, self.truncate) :]
+            return None, self._prompt(item, tail, name, config, search)
         source = self._ids(item, name, config.encoder)
-        if (size := self._fit(len(source), name, config.encoder, self.truncate)) < len(source):
-            closing = self._closing_tokens(item)
-            source = source[: size - len(closing)] + closing
+        if limit := self._exceeded(len(source), name, config.encoder, self.truncate):
+            _, closing = self._added_tokens(item)
+            source = source[: limit - len(closing)] + closing
         start = self._start("decoder_start_token_id", config.decoder_start_token_id, decoder)
-        if isinstance(forced, str) and tail and forced_bos is not None:
-            tail = [forced_bos, *tail]
+        if isinstance(forced, str) and tail and search.forced_bos_token_id is not None:
+            tail = [search.forced_bos_token_id, *tail]
         prefix = tail if tail[:1] == start and not isinstance(forced, str) else start + tail
-        self._fit(len(prefix), f"the decoder prefix of {name}", decoder, None)
+        self._exceeded(len(prefix), f"the decoder prefix of {name}", decoder, None)
         return source, prefix
+
+    def _prompt(self, item: Any, tail: list[int], name: str, stack: StackConfig, search: Search) -> list[int]:
+        prompt = self._ids(item, name, stack) + tail or self._start("bos_token_id", None, stack)
+        if not prompt:
+            raise ValueError(f"{name} is empty, and the model has no start token; give it a token or bos_token_id")
+        if not (limit := self._exceeded(len(prompt), name, stack, self.truncate)):
+            return prompt
+        # The model continues the prompt's end, and needs positions to do it in.
+        kept, (opening, _) = max(limit + 1 - most_steps(search), -(-limit // 2)), self._added_tokens(item)
+        return opening + prompt[len(prompt) - kept + len(opening) :]
 
     def _start(self, option: str, fallback: int | None, stack: StackConfig) -> list[int]:
         token = fallback if self.start_tokens.get(option) is None else self.start_tokens[option]
@@ -72,19 +80,21 @@ class InputReader:
             item = self.tokenizer.encode(item, add_special_tokens=special).ids
         return token_list(item, name, stack.vocab_size)
 
-    def _closing_tokens(self, item: Any) -> list[int]:
-        """What the tokenizer puts after any text, and so after a cut one."""
+    def _added_tokens(self, item: Any) -> tuple[list[int], list[int]]:
+        """What the tokenizer puts before and after any text, and so around a cut one."""
         if not isinstance(item, str) or self.tokenizer is None:
-            return []
+            return [], []
         encoding = self.tokenizer.encode(item)
-        last = max((index for index, added in enumerate(encoding.special_tokens_mask) if not added), default=-1)
-        return encoding.ids[last + 1 :]
+        own = [index for index, added in enumerate(encoding.special_tokens_mask) if not added] or [-1]
+        return encoding.ids[: max(own[0], 0)], encoding.ids[own[-1] + 1 :]
 
     @staticmethod
-    def _fit(length: int, name: str, stack: StackConfig, truncate: bool | None) -> int:
-        """How many tokens to keep. With `truncate` None, cutting is not on offer."""
-        limit = stack.max_positions or length
-        if length > limit and not truncate:
+    def _exceeded(length: int, name: str, stack: StackConfig, truncate: bool | None) -> int | None:
+        """The model's positions, if the input must be cut to them. With `truncate` None, that is not on offer."""
+        limit = stack.max_positions
+        if limit is None or length <= limit:
+            return None
+        if not truncate:
             way_out = "shorten it" if truncate is None else "shorten it or pass truncate=True"
             raise ValueError(f"{name} has {length} tokens, but the model has {limit} positions; {way_out}")
-        return min(length, limit)
+        return limit

@@ -65,6 +65,17 @@ def test_long_inputs_take_the_blockwise_path_by_themselves_and_agree_with_the_de
     assert_continues_like_a_full_pass(model, ids, expected, [1290, 300], 256, [[1, 1]])
 
 
+def test_one_program_prefills_every_length(caplog):
+    model = tiny.model()
+    with jax.log_compiles():
+        model.prefill_states(tiny.ids(1, 2), max_sequence_length=41, chunk_size=8)
+        assert "Compiling" in caplog.text
+        caplog.clear()
+        found = [model.prefill_states(tiny.ids(1, n), max_sequence_length=41, chunk_size=8) for n in range(1, 42)]
+    assert "Compiling" not in caplog.text
+    assert [states.time_step.item() for states in found] == list(range(1, 42))
+
+
 def prefill(model, ids):
     return model.prefill_states(ids, max_sequence_length=ids.shape[1])
 

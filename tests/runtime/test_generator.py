@@ -117,7 +117,9 @@ def test_running_off_the_positions_ends_with_context_and_starting_beyond_them_ra
     prompts[2] = [9, *prompts[2]]
     with pytest.raises(ValueError, match=r"input 2 has 17 tokens.*16 positions.*truncate=True"):
         generator.generate(prompts)
-    assert generator.generate(prompts, max_new_tokens=10, truncate=True) == results
+    cut = generator.generate(prompts, max_new_tokens=5, truncate=True)
+    assert cut == generator.generate([*prompts[:2], prompts[2][-12:]], max_new_tokens=5)
+    assert (len(cut[2][0].tokens), cut[2][0].finish_reason) == (5, "length")
 
 
 def test_a_truncated_source_keeps_its_closing_token():
