@@ -24,6 +24,10 @@ class Mask(Config):
     def lookahead(self) -> int | None:
         return None
 
+    def parts(self) -> tuple["Mask", ...]:
+        """The simple masks that this one is made of."""
+        return (self,)
+
     def __and__(self, other: "Mask") -> "Mask":
         return And(left=self, right=other)
 
@@ -143,6 +147,9 @@ class _Pair(Mask):
 
     def _bound(self, left: int | None, right: int | None) -> int | None:
         raise NotImplementedError
+
+    def parts(self) -> tuple[Mask, ...]:
+        return self.left.parts() + self.right.parts()
 
     @property
     def lookback(self) -> int | None:

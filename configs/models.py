@@ -51,6 +51,11 @@ class StackConfig(Config):
             if isinstance(self.positions, RotaryPositions) and head_dim % 2:
                 raise ValueError(f"rotary positions need an even head_dim, got {head_dim}")
 
+    def mask_parts(self) -> set[Mask]:
+        """The simple masks that self-attention is configured with, in any layer."""
+        masks = (*self.layer_masks, getattr(self.block.attention, "mask", None))
+        return {part for mask in masks if isinstance(mask, Mask) for part in mask.parts()}
+
     def block_at(self, layer: int) -> BlockConfig:
         if not self.layer_masks:
             return self.block

@@ -78,6 +78,9 @@ def _collect(
     eos = (moves.token[:, :, None] == state.settings.eos_token_ids[:, None, :]).any(axis=2)
     ended = eos | (length >= state.limit)[:, None]
     finishing = ended & (sums > -jnp.inf) & (jnp.arange(sums.shape[1]) < num_beams)[None]
+    if plan.search.forced_eos_token_id not in (None, ()):
+        # The limit forced it, so the text was cut.
+        eos &= (length < state.settings.limit(state.prefix_length))[:, None]
     cut = jnp.where(state.limit < state.settings.limit(state.prefix_length), CONTEXT, LENGTH)
     new = Finished(
         score=jnp.where(finishing, rules.score(plan, state, sums, length), -jnp.inf),

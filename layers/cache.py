@@ -68,11 +68,14 @@ class SlotTable(struct.PyTreeNode):
     def place(self, tokens: Tokens) -> tuple[Self, Placement]:
         return self._place_in_prompt(tokens) if self.lineage is None else self._place_in_generated(tokens)
 
+    def _before(self, time_step: Int[Array, "batch 1"]) -> Int[Array, "batch prompt"]:
+        """Setting the time step back empties the later slots."""
+        return jnp.where(self.prompt < time_step, self.prompt, -1)
+
     def _place_in_prompt(self, tokens: Tokens) -> tuple[Self, Placement]:
         (batch, capacity), real = self.prompt.shape, tokens.segment != 0
         start = tokens.position[:, :1]
-        # Setting the time step back empties the later slots.
-        before = jnp.where(self.prompt < start, self.prompt, -1)
+        before = self._before(start)
         kept = real & (tokens.position >= start + real.sum(axis=1, keepdims=True) - capacity)
         slots = jnp.where(kept, tokens.position % max(capacity, 1), capacity)
         after = before.at[jnp.arange(batch)[:, None], slots].set(tokens.position, mode="drop")
@@ -92,8 +95,9 @@ class SlotTable(struct.PyTreeNode):
         slots = (jnp.cumsum(free, axis=1)[:, None, :] <= jnp.arange(num_beams)[None, :, None]).sum(axis=2)
         lineage |= slots[:, :, None] == jnp.arange(capacity)[None, None, :]
         generated = jnp.where(free, -1, self.generated).at[jnp.arange(batch)[:, None], slots].set(position, mode="drop")
-        placement = Placement(slots, _as_tokens(self.prompt), _as_tokens(generated), lineage)
-        return self.replace(generated=generated, lineage=lineage), placement
+        prompt = self._before(position[:, :1])
+        placement = Placement(slots, _as_tokens(prompt), _as_tokens(generated), lineage)
+        return self.replace(prompt=prompt, generated=generated, lineage=lineage), placement
 
 
 class Stored(struct.PyTreeNode):

@@ -10,6 +10,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
+from ..configs.masks import MaskFunction, PrefixLM
 from ..configs.models import DecoderConfig
 from .biases import DenseBias
 from .linear import normal_weight, project
@@ -50,6 +51,9 @@ class Decoder(Stack):
         """The logits of a full pass. Dropout acts only when there is a `dropout_key`."""
         token_ids = as_token_ids(token_ids)
         batch, length = token_ids.shape
+        readers = [mask for mask in self.config.mask_parts() if mask == PrefixLM() or isinstance(mask, MaskFunction)]
+        if prefix_lengths is not None and not readers:
+            raise ValueError("no layer reads prefix_lengths; set block.attention.mask=PrefixLM()")
         tokens = Tokens.of(batch, length, lengths=lengths, segment_ids=segment_ids, prefix_lengths=prefix_lengths)
         context = LayerContext(tokens=tokens, dropout_key=dropout_key)
         data, source = self._source(

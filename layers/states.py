@@ -66,7 +66,7 @@ class DecoderStates(struct.PyTreeNode):
         astray = self.time_step != held
         message = "row {row}'s cache holds {value} tokens, not all but the last of its prefix; prefill with lengths - 1"
         refuse(astray, message, self.time_step)
-        return jnp.where(astray, 0, self._steps(wanted))
+        return jnp.where(astray | self._lost(jnp.zeros_like(held)), 0, self._steps(wanted))
 
     def _steps(self, wanted: Int[Array, " rows"]) -> Int[Array, " rows"]:
         steps = jnp.minimum(wanted, self.max_length - self.time_step)
@@ -82,6 +82,10 @@ class DecoderStates(struct.PyTreeNode):
         refuse(
             faults, "row {row} would hold {value} tokens, more than max_sequence_length or the model's positions", end
         )
+        return faults | self._lost(count)
+
+    def _lost(self, count: Int[Array, " rows"]) -> Bool[Array, " rows"]:
+        faults = jnp.zeros(count.shape, bool)
         for table in self.tables.values():
             if table.lineage is None:
                 lost = ~table.holds(self.time_step, count)

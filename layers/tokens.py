@@ -28,6 +28,14 @@ def row_lengths(lengths: Int[ArrayLike, " batch"] | None, batch: int, width: int
     return lengths.astype(jnp.int32)
 
 
+def _rank_in_segment(
+    segment: Int[Array, "batch length"], index: Int[Array, "batch length"]
+) -> Int[Array, "batch length"]:
+    ordered, order = jax.lax.sort_key_val(segment, index)
+    starts = jax.lax.cummax(jnp.where(ordered != jnp.roll(ordered, 1, axis=1), index, 0), axis=1)
+    return jnp.put_along_axis(index, order, index - starts, axis=1, inplace=False)
+
+
 class Tokens(struct.PyTreeNode):
     """Absolute positions and segment ids, where segment 0 is padding."""
 
@@ -48,7 +56,7 @@ class Tokens(struct.PyTreeNode):
     ) -> Self:
         """Rows that are right-padded to `lengths`, or packed. `offset` counts the tokens already cached.
 
-        Positions restart wherever the segment id changes.
+        A segment's positions count its own tokens, even if they do not stand together.
         """
         index = jnp.broadcast_to(jnp.arange(length, dtype=jnp.int32), (batch, length))
         if segment_ids is None:
@@ -57,7 +65,7 @@ class Tokens(struct.PyTreeNode):
             segment = jnp.asarray(segment_ids, jnp.int32)
             if lengths is not None or segment.shape != index.shape:
                 raise ValueError(f"give either lengths, or segment ids of shape {list(index.shape)}")
-            index = index - jax.lax.cummax(jnp.where(segment != jnp.roll(segment, 1, axis=1), index, 0), axis=1)
+            index = _rank_in_segment(segment, index)
         prefix = None
         if prefix_lengths is not None:
             prefix = jnp.broadcast_to(jnp.asarray(prefix_lengths, jnp.int32).reshape(batch, -1), index.shape)

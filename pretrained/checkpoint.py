@@ -32,6 +32,8 @@ class Checkpoint:
     tokenizer: tokenizers.Tokenizer | None
     defaults: dict[str, Any]
     tokenizer_config: dict[str, Any]
+    # config.json as it was read, so that saving keeps the family and the fields that we do not use.
+    source_fields: dict[str, Any]
 
 
 def _family_and_config(source: files.Files, fields: dict[str, Any]) -> tuple[Family | None, ModelConfig]:
@@ -66,35 +68,49 @@ def read(name: str | os.PathLike[str], revision: str | None, dtype: DTypeLike) -
     tokenizer = _tokenizer(source)
     with source.weights() as weights:
         model = tensors.restore(config, family, weights, dtype)
-    return Checkpoint(model=model, tokenizer=tokenizer, defaults=defaults, tokenizer_config=tokenizer_config)
+    return Checkpoint(
+        model=model, tokenizer=tokenizer, defaults=defaults, tokenizer_config=tokenizer_config, source_fields=fields
+    )
 
 
 def _describe(checkpoint: Checkpoint) -> tuple[Family | None, dict[str, Any]]:
     """config.json as transformers' if some family expresses the model exactly, and otherwise as ours."""
-    model = checkpoint.model
-    for family in FAMILIES.values():
-        if (fields := family.write(model.config)) is not None:
-            token_ids = {
-                name: checkpoint.defaults.get(name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")
-            }
-            embedding: Any = decoder_of(model).embedding
-            return family, fields | token_ids | {"dtype": str(embedding.dtype)}
-    return None, json.loads(serialization.to_json(model.config))
+    config, source = checkpoint.model.config, checkpoint.source_fields
+    for family in sorted(FAMILIES.values(), key=lambda family: family.model_type != source.get("model_type")):
+        if (fields := family.write(config)) is None:
+            continue
+        if family.model_type == source.get("model_type") and family.read(source) == config:
+            # Generation settings now live in their own file.
+            moved = options.KNOWN - fields.keys() | {"torch_dtype"}
+            fields = {name: value for name, value in source.items() if name not in moved}
+        token_ids = {name: checkpoint.defaults.get(name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+        embedding: Any = decoder_of(checkpoint.model).embedding
+        return family, fields | token_ids | {"dtype": str(embedding.dtype)}
+    return None, json.loads(serialization.to_json(config))
+
+
+def _plain(value: Any) -> Any:
+    if not hasattr(value, "tolist"):
+        raise ValueError(f"{value!r:.80} cannot go into JSON; take it out of the defaults before saving")
+    return value.tolist()
 
 
 def _write_files(checkpoint: Checkpoint, folder: pathlib.Path) -> None:
     family, fields = _describe(checkpoint)
     start = {name: fields[name] for name in ("decoder_start_token_id",) if name in fields}
     documents = {files.CONFIG: fields, files.GENERATION_CONFIG: start | checkpoint.defaults}
+    if checkpoint.tokenizer_config:
+        documents[files.TOKENIZER_CONFIG] = checkpoint.tokenizer_config
     if checkpoint.tokenizer is not None:
         checkpoint.tokenizer.save(str(folder / files.TOKENIZER))
         # With no class named, transformers would rebuild the tokenizer as the family's usual one.
-        generic = {} if checkpoint.tokenizer_config else {"tokenizer_class": "PreTrainedTokenizerFast"}
+        generic = {} if "model_type" in checkpoint.source_fields else {"tokenizer_class": "PreTrainedTokenizerFast"}
         documents[files.TOKENIZER_CONFIG] = generic | checkpoint.tokenizer_config
     for name, document in documents.items():
-        (folder / name).write_text(
-            json.dumps(document, indent=2, default=lambda array: array.tolist()) + "\n", encoding="utf-8"
-        )
+        (folder / name).write_text(json.dumps(document, indent=2, default=_plain) + "\n", encoding="utf-8")
+    # A template's own file wins over the config's, so an old one must not stay.
+    if isinstance(template := checkpoint.tokenizer_config.get("chat_template"), str):
+        (folder / files.CHAT_TEMPLATE).write_bytes(template.encode())
     safetensors.numpy.save_file(tensors.export(checkpoint.model, family), folder / files.WEIGHTS, {"format": "pt"})
     for path in folder.iterdir():
         # safetensors makes its file private, whatever the umask.
@@ -115,9 +131,20 @@ def write(checkpoint: Checkpoint, folder: str | os.PathLike[str]) -> None:
         if not exists:
             staged.rename(folder)
             return
-        # File by file, so that whatever else the user keeps there stays. Stale files of ours would be read again.
-        for name in (files.WEIGHTS, *files.SMALL_FILES):
-            if (staged / name).exists():
-                (staged / name).replace(folder / name)
-            else:
-                (folder / name).unlink(missing_ok=True)
+        _replace_files(staged, folder)
+
+
+def _replace_files(staged: pathlib.Path, folder: pathlib.Path) -> None:
+    """File by file, so that whatever else the user keeps there stays."""
+    stale = set()
+    if (folder / files.WEIGHTS_INDEX).is_file():
+        shards = json.loads((folder / files.WEIGHTS_INDEX).read_bytes()).get("weight_map", {}).values()
+        stale |= {files.WEIGHTS_INDEX, *(path.name for path in folder.glob("*.safetensors") if path.name in shards)}
+    if (staged / files.TOKENIZER).exists():
+        # Left behind, the old tokenizer's files would be read as the new one's.
+        stale |= {files.SPECIAL_TOKENS, files.CHAT_TEMPLATE}
+    written = sorted(path.name for path in staged.iterdir())
+    for name in written:
+        (staged / name).replace(folder / name)
+    for name in stale.difference(written):
+        (folder / name).unlink(missing_ok=True)

@@ -39,7 +39,8 @@ def _explicit(config: Any) -> Any:
     """The same model with its derived sizes written out, so that equal models compare equal."""
     if isinstance(config, EncoderDecoderConfig):
         return config.override(encoder=_explicit(config.encoder), decoder=_explicit(config.decoder))
-    changes = {}
+    count = config.num_layers if config.layer_masks else 0
+    changes: dict[str, Any] = {"layer_masks": [config.block_at(layer).attention.mask for layer in range(count)]}
     for name in ("attention", "cross_attention"):
         if isinstance(attention := getattr(config.block, name), AttentionConfig):
             kv_heads, _, head_dim = attention.head_shape(config.dim, config.num_heads)
@@ -81,7 +82,7 @@ class Family:
     token_ids: Fields = dataclasses.field(default_factory=dict)
 
     def read(self, fields: Fields) -> ModelConfig:
-        for name, supported in {"quantization_config": None, **self.fixed}.items():
+        for name, supported in {"quantization_config": None, "is_causal": True, **self.fixed}.items():
             if fields.get(name, supported) != supported:
                 raise ValueError(f"config.json sets {name}={fields[name]!r:.80}, which decodax does not implement")
         changes = {
@@ -95,6 +96,10 @@ class Family:
     def write(self, config: ModelConfig) -> dict[str, Any] | None:
         """The fields of config.json, or None if the family cannot express this model exactly."""
         if type(config) is not type(self.preset):
+            return None
+        stacks = (config.encoder, config.decoder) if isinstance(config, EncoderDecoderConfig) else (config,)
+        layers = {(type(stack.block.attention), type(stack.block.feed_forward)) for stack in stacks}
+        if layers != {(AttentionConfig, FeedForwardConfig)}:
             return None
         config = _explicit(config)
         try:

@@ -14,7 +14,10 @@ _SCALINGS: dict[str, Any] = {"linear": LinearScaling, "llama3": Llama3Scaling}
 
 def _read_rope(fields: Fields) -> dict[str, Any]:
     # transformers 4 kept the base outside this dictionary, and transformers 5 inside.
-    rope = {**fields, **(fields.get("rope_scaling") or fields.get("rope_parameters") or {})}
+    inner = fields.get("rope_scaling") or fields.get("rope_parameters") or {}
+    if not isinstance(inner, dict) or any(isinstance(value, dict) for value in inner.values()):
+        raise ValueError(f"config.json's rope settings must be one flat object, got {inner!r:.80}")
+    rope = {**fields, **inner}
     rope.setdefault("original_max_position_embeddings", fields.get("max_position_embeddings"))
     kind = rope.get("rope_type") or rope.get("type") or "default"
     if kind not in ("default", *_SCALINGS):
@@ -35,6 +38,8 @@ def _write_rope(config: Any) -> dict[str, Any]:
 
 
 def _read_window(fields: Fields) -> dict[str, Any]:
+    if fields.get("layer_types"):  # Ministral.
+        return {"block.attention.mask": None} | _read_layer_windows({**fields, "use_sliding_window": True})
     size = fields.get("sliding_window", 4096)
     return {"block.attention.mask": None if size is None else SlidingWindow(size=size)}
 

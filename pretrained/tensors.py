@@ -97,6 +97,11 @@ def _as_data(value: Any) -> Any:
 
 def export(model: Model, family: Family | None) -> dict[str, np.ndarray]:
     """The tensors under a family's names or, without one, under our own paths."""
+    rebuilt = nnx.eval_shape(lambda: build(model.config))
+    found, implied = ({(link.names, link.shape) for _, link in _links(one, None)} for one in (model, rebuilt))
+    if found != implied:
+        names = _listed({names[0] for names, _ in found ^ implied})
+        raise ValueError(f"the model no longer fits its config, so it could not be loaded again: see {names}")
     return {
         name: np.asarray(part, order="C")
         for variable, link in _links(model, family)

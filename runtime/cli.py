@@ -60,7 +60,7 @@ def _flags() -> flags.FlagValues:
     flags.DEFINE_enum("dtype", "float32", ["float32", "bfloat16", "float16"], "Of the weights in memory.", **into)
     flags.DEFINE_string("revision", None, "A branch, tag or commit on the hub.", **into)
     flags.DEFINE_integer("slots", None, "How many inputs decode at once.", lower_bound=1, **into)
-    flags.DEFINE_multi_string("option", [], "NAME=VALUE for any other option of `Generator.generate`.", **into)
+    flags.DEFINE_multi_string("option", [], "NAME=VALUE for any other search option.", **into)
     for name, meaning in _SEARCH_FLAGS.items():
         flags.DEFINE_string(name, None, meaning, **into)
     return values
@@ -77,7 +77,7 @@ def _value(text: str) -> Any:
 def _lines(path: str | None) -> list[str]:
     data = sys.stdin.buffer.read() if path in (None, "-") else pathlib.Path(path).read_bytes()
     try:
-        # Not `str.splitlines`: it also breaks at characters that no editor counts as a line's end.
+        # Not `str.splitlines`: it also breaks at characters that editors do not count as a line's end.
         return [line.decode("utf-8-sig") for line in data.splitlines()]
     except UnicodeDecodeError as error:
         raise ValueError(f"{path or 'standard input'} is not UTF-8 text; save it as UTF-8 ({error})") from error
@@ -135,8 +135,10 @@ def _generate(model: str, texts: list[str], values: flags.FlagValues) -> int:
     options = {name: _value(getattr(values, name)) for name in _SEARCH_FLAGS if values[name].present}
     for option in values.option:
         name, equals, value = option.partition("=")
-        if not equals or name in values:
-            raise ValueError(f"--option takes NAME=VALUE for a name that has no flag of its own, got {option!r}")
+        if not equals or name in (*values, "inputs", "config", "decoder_prefixes", "processors", "progress"):
+            raise ValueError(
+                f"--option takes NAME=VALUE for a search option that has no flag of its own, got {option!r}"
+            )
         options[name] = _value(value)
     lines = texts or _lines(values.input)
     # A blank line of a file gives a blank line, so that the output stays aligned with it.

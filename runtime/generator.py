@@ -55,6 +55,7 @@ class Generator:
             tokenizer.no_padding()
         self.model, self.tokenizer = model, tokenizer
         self.defaults, self.tokenizer_config = dict(defaults or {}), dict(tokenizer_config or {})
+        self._source_fields: dict[str, Any] = {}
 
     def generate(
         self,
@@ -94,8 +95,14 @@ class Generator:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes the weights, config, defaults and tokenizer. transformers opens a model of a known family."""
-        parts = {field.name: getattr(self, field.name) for field in dataclasses.fields(checkpoint.Checkpoint)}
-        checkpoint.write(checkpoint.Checkpoint(**parts), folder)
+        whole = checkpoint.Checkpoint(
+            model=self.model,
+            tokenizer=self.tokenizer,
+            defaults=self.defaults,
+            tokenizer_config=self.tokenizer_config,
+            source_fields=self._source_fields,
+        )
+        checkpoint.write(whole, folder)
 
     def _configs(self, config: Any, options: Mapping[str, Any], count: int) -> list[Search]:
         given = list(config) if isinstance(config, list | tuple) else [config]
@@ -114,6 +121,9 @@ class Generator:
         prefixes = [None] * len(items) if prefixes is None else prefixes
         if isinstance(prefixes, str) or len(prefixes) != len(items):
             raise ValueError(f"decoder_prefixes must be a list with one entry for each of the {len(items)} inputs")
+        unused = "bos_token_id" if isinstance(self.model, EncoderDecoder) else "decoder_start_token_id"
+        if options.get(unused) is not None:
+            raise ValueError(f"{unused} has no effect on a model of type {type(self.model).__name__}")
         reader = InputReader(
             config=self.model.config,
             tokenizer=self.tokenizer,
@@ -157,4 +167,9 @@ def load(source: str | os.PathLike[str], *, dtype: DTypeLike = "float32", revisi
         dtype: Of the weights in memory: "float32", "bfloat16" or "float16", whatever they are stored as.
         revision: A branch, tag or commit on the hub.
     """
-    return Generator(**vars(checkpoint.read(source, revision, dtype)))
+    found = checkpoint.read(source, revision, dtype)
+    generator = Generator(
+        found.model, found.tokenizer, defaults=found.defaults, tokenizer_config=found.tokenizer_config
+    )
+    generator._source_fields = found.source_fields
+    return generator

@@ -7,6 +7,7 @@ from typing import Any
 
 import tokenizers
 
+from ..configs.masks import PrefixLM
 from ..configs.models import EncoderDecoderConfig, ModelConfig, StackConfig
 from ..configs.search import Search
 from ..decoding.plan import most_steps
@@ -56,10 +57,17 @@ class InputReader:
         prompt = self._ids(item, name, stack) + tail or self._start("bos_token_id", None, stack)
         if not prompt:
             raise ValueError(f"{name} is empty, and the model has no start token; give it a token or bos_token_id")
+        seen_ahead = max([mask.length or 0 for mask in stack.mask_parts() if isinstance(mask, PrefixLM)], default=0)
+        if len(prompt) <= seen_ahead:
+            raise ValueError(
+                f"{name} has {len(prompt)} tokens, but PrefixLM(length={seen_ahead}) needs one after its prefix"
+            )
         if not (limit := self._exceeded(len(prompt), name, stack, self.truncate)):
             return prompt
         # The model continues the prompt's end, and needs positions to do it in.
         kept, (opening, _) = max(limit + 1 - most_steps(search), -(-limit // 2)), self._added_tokens(item)
+        if prompt[0] == self.start_tokens.get("bos_token_id"):
+            opening = opening or prompt[:1]
         return opening + prompt[len(prompt) - kept + len(opening) :]
 
     def _start(self, option: str, fallback: int | None, stack: StackConfig) -> list[int]:

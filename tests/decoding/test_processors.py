@@ -83,6 +83,13 @@ def test_a_bigram_ban_breaks_a_loop(kind):
     assert len(set(itertools.pairwise([0, *found]))) == 6
 
 
+def test_an_eos_that_the_limit_forced_is_reported_as_length():
+    tables = np.stack([scripted.table_of(3, 4, lambda step, last, t=t: {t: 0.9, B + EOS - t: 0.1}) for t in (B, EOS)])
+    config = decodax.Greedy(max_new_tokens=3, eos_token_id=EOS, forced_eos_token_id=EOS)
+    hyps = scripted.search(tables, config, [[0], [0]])
+    assert (scripted.sequences(hyps), hyps.finish_reason.tolist()) == ([[B, B, EOS]], [["length"], ["eos"]])
+
+
 def test_a_short_row_beside_a_long_one_keeps_its_solo_scores():
     config = decodax.BeamSearch(max_new_tokens=6, eos_token_id=0, pad_token_id=0, repetition_penalty=1.5)
     together, alone = (tiny.search(tiny.model(), rows, config) for rows in ([[5], list(range(8, 16))], [[5]]))

@@ -88,3 +88,15 @@ def test_rolling_a_window_back_to_keys_that_it_dropped_raises():
     states = model.prefill_states(tiny.ids(1, 10), max_sequence_length=16)
     with pytest.raises(ValueError, match="lacks the keys"):
         model.extend_step(states.replace(time_step=states.time_step - 2), [[3]])
+    with pytest.raises(ValueError, match="lacks the keys"):
+        decodax.greedy_search(
+            None, states.replace(time_step=states.time_step - 2), tiny.ids(1, 9), config=decodax.Greedy()
+        )
+
+
+def test_a_search_does_not_see_keys_that_were_rolled_back():
+    model, config = tiny.model(), decodax.BeamSearch(max_new_tokens=5)
+    states = model.prefill_states([[5, 6, 7, 8, 9]], max_sequence_length=16)
+    states = states.replace(time_step=states.time_step - 3)
+    hyps = decodax.beam_search(decodax.make_tokens_to_scores(model), states, [[5, 6, 7]], config=config)
+    tiny.assert_rescored(jax.device_get(hyps), [[5, 6, 7]], lambda ids: tiny.full_pass(model, ids))

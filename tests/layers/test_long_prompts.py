@@ -57,6 +57,13 @@ def test_a_prefix_lm_is_prefilled_in_one_piece_and_then_steps_causally():
     assert_continues_like_a_full_pass(model, ids, expected, [7, 4], 2, [[1, 1], [3, 2]])
 
 
+def test_a_prefix_that_would_be_ignored_or_cut_is_refused():
+    with pytest.raises(ValueError, match="no layer reads prefix_lengths"):
+        tiny.model()([[5, 6]], prefix_lengths=[1])
+    with pytest.raises(ValueError, match="needs one after its prefix"):
+        decodax.Generator(masked(decodax.PrefixLM(length=2))).generate([[5, 6]])
+
+
 def test_long_inputs_take_the_blockwise_path_by_themselves_and_agree_with_the_dense_one():
     ids, mask = tiny.ids(2, 1300), decodax.Causal()
     expected = np.asarray(tiny.full_pass(masked(mask, "dense", positions=tiny.RELATIVE), ids))

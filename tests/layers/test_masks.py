@@ -45,6 +45,11 @@ def test_padding_and_segments_are_masks_too():
     assert seen(decodax.SameSegment() & decodax.Causal(), tokens, tokens)[:5] == [{0}, {0, 1}, {0, 1, 2}, {3}, {3, 4}]
 
 
+def test_a_segment_in_two_pieces_is_still_causal():
+    tokens = Tokens.of(1, 6, segment_ids=[[2, 2, 1, 0, 2, 1]])
+    assert seen(decodax.SameSegment() & decodax.Causal(), tokens, tokens) == [{0}, {0, 1}, {2}, {3}, {0, 1, 4}, {2, 5}]
+
+
 def test_each_row_can_have_its_own_prefix():
     shown = decodax.dense_mask(decodax.PrefixLM(), Tokens.of(2, 4, prefix_lengths=[2, 3]))
     assert shown[:, 0].sum(-1).tolist() == [[2, 2, 3, 4], [3, 3, 3, 4]]

@@ -131,7 +131,8 @@ def test_a_model_built_from_a_preset_opens_in_transformers(name, tmp_path):
 
 
 def test_a_users_tokenizer_opens_in_transformers(tmp_path):
-    decodax.Generator(tiny.model(families.CONFIGS["llama"]), tiny.tokenizer(closing=True)).save(tmp_path)
+    model, config = tiny.model(families.CONFIGS["gpt2"]), {"chat_template": "w3"}
+    decodax.Generator(model, tiny.tokenizer(closing=True), tokenizer_config=config).save(tmp_path)
     assert transformers.AutoTokenizer.from_pretrained(tmp_path)("w5 w9").input_ids == [5, 9, 1]
 
 
@@ -140,6 +141,13 @@ def test_sharded_half_precision_checkpoints_match(dtype, tmp_path):
     theirs = written("qwen2", tmp_path, dtype, max_shard_size="5KB")
     assert len(list(tmp_path.glob("*.safetensors"))) > 1
     assert_same_logits(decodax.load(tmp_path).model, theirs)
+
+
+def test_mistrals_layer_types_choose_which_layers_slide(tmp_path):
+    written("mistral", tmp_path)
+    path, kinds = tmp_path / "config.json", {"layer_types": ["full_attention", "sliding_attention"]}
+    path.write_text(json.dumps(json.loads(path.read_text()) | kinds))
+    assert_same_logits(decodax.load(tmp_path).model, opened(tmp_path))
 
 
 def test_the_rope_fields_of_transformers_4_mean_the_same(tmp_path):

@@ -117,6 +117,8 @@ def test_a_head_is_tied_unless_it_is_stored_with_other_values(edit, tied, tmp_pa
         ({"model_type": "mamba"}, "architecture 'mamba'; decodax loads t5, bart"),
         ({"rope_scaling": {"rope_type": "yarn"}}, "rope type 'yarn'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"is_causal": False}, "is_causal"),
+        ({"rope_scaling": "linear"}, "rope settings"),
         ({"hidden_act": "mish"}, "activation 'mish'"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
     ],
@@ -176,10 +178,26 @@ def test_a_failed_save_changes_nothing_and_a_good_one_keeps_the_users_files(tmp_
     assert contents() == before
     other.save(tmp_path / "old")
     assert (tmp_path / "old/notes.txt").read_text() == "mine"
-    assert (decodax.load(tmp_path / "old").model.config, decodax.load(tmp_path / "old").tokenizer) == (
-        tiny.DECODER,
-        None,
-    )
+    assert decodax.load(tmp_path / "old").model.config == tiny.DECODER
+    assert (tmp_path / "old/tokenizer.json").read_bytes() == before[tmp_path / "old/tokenizer.json"]
+
+
+def test_saving_in_place_keeps_the_family_and_unused_fields_and_removes_old_shards(tmp_path):
+    saved(tmp_path, families.CONFIGS["mistral"], sliding_window=None, task_specific_params={"mine": 1})
+    shard = (tmp_path / "model.safetensors").rename(tmp_path / "shard.safetensors")
+    index = {"weight_map": dict.fromkeys(safetensors.numpy.load_file(shard), shard.name)}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    before = json.loads((tmp_path / "config.json").read_text())
+    decodax.load(tmp_path).save(tmp_path)
+    assert json.loads((tmp_path / "config.json").read_text()) == before
+    assert [path.name for path in tmp_path.glob("*safetensors*")] == ["model.safetensors"]
+
+
+def test_a_model_that_could_not_be_loaded_again_is_not_saved(tmp_path):
+    generator = decodax.load(saved(tmp_path))
+    generator.model.embedding.set_value(jax.numpy.zeros((34, 16)))
+    with pytest.raises(ValueError, match=r"no longer fits its config.*embedding"):
+        generator.save(tmp_path)
 
 
 def test_a_fresh_import_has_every_name_and_needs_no_torch():

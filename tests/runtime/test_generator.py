@@ -146,6 +146,7 @@ def test_an_empty_prompt_starts_from_bos():
         ([[3, 4]], {"max_length": 2}, "fill max_length=2"),
         ([[3]], {"decoder_prefixes": [[1], [2]]}, "one entry for each"),
         ([[3]], {"max_new_tokens": 10**12}, "lower max_new_tokens"),
+        ([[3]], {"decoder_start_token_id": 3}, "no effect"),
         ([[3]], {"slots": 0}, "slots"),
         ([[3], [4]], {"config": [decodax.Greedy(), decodax.BeamSearch()]}, "may differ only"),
     ],

@@ -2,6 +2,7 @@
 
 import tiny
 
+from decodax import Causal, SlidingWindow
 from decodax.configs import presets
 
 _SMALL = {**tiny.SIZES, "block.feed_forward.hidden_dim": 24}
@@ -15,7 +16,7 @@ CONFIGS = {
     "llama": presets.LLAMA.override(_GROUPED),
     "mistral": presets.MISTRAL.override(_GROUPED | {"block.attention.mask.size": 3}),
     "qwen2": presets.QWEN2.override(_GROUPED),
-    "qwen3": presets.QWEN3.override(_GROUPED),
+    "qwen3": presets.QWEN3.override(_GROUPED, num_layers=3, layer_masks=[SlidingWindow(size=3), Causal()]),
 }
 
 
