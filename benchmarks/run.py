@@ -84,8 +84,11 @@ def measure(name: str, arguments: argparse.Namespace) -> None:
         python = sys.executable if engine == "decodax" else arguments.peer_python
         workers.append(fastest(python, job | {"engine": engine}, settings(engine, workload, arguments.try_mkl)))
     for turn, worker in itertools.product(range(arguments.rounds), workers):
-        if worker.name != "transformers" or turn < arguments.transformers_rounds:
+        if worker.name != "transformers":
             worker.run()
+        elif not turn:
+            # It is the slowest by far and compiles nothing, so its first run serves.
+            worker.times.append(worker.last["seconds"])
     first = workers[0]
     for worker in workers:
         worker.close()
@@ -106,7 +109,6 @@ def main() -> None:
     parser.add_argument("--skip", type=int, default=0, help="leave out the first texts, to time others")
     parser.add_argument("--engines", nargs="+", default=["decodax", "ctranslate2", "transformers"])
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--transformers_rounds", type=int, default=1, help="fewer, since it is the slowest by far")
     parser.add_argument("--try_mkl", action="store_true", help="also try CTranslate2 with MKL forced on")
     parser.add_argument("--peer_python", default=sys.executable, help="a Python with ctranslate2 and transformers")
     arguments = parser.parse_args()

@@ -1,6 +1,7 @@
 """Chooses how to attend over each set of keys, and joins the sets under one softmax."""
 
 import functools
+import math
 from collections.abc import Sequence
 
 import jax
@@ -36,7 +37,9 @@ def _attend_part(queries: Queries, keys: Keys, pattern: Pattern, backend: Backen
         from .flash import flash_forward  # Pallas takes a while to import.
 
         return attend_blockwise(queries, keys, pattern, TILE_SHAPE, flash_forward)
-    if backend == "blockwise" or target * source > DENSE_LOGITS:
+    # Tiles pay off sooner when the mask hides some.
+    limit = DENSE_LOGITS if pattern.mask.lookahead is None else math.prod(TILE_SHAPE)
+    if backend == "blockwise" or target * source > limit:
         return attend_blockwise(queries, keys, pattern, TILE_SHAPE)
     return attend_densely(queries, keys, pattern)
 

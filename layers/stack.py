@@ -25,13 +25,14 @@ _step_block = jax.jit(Block.__call__)
 
 
 def as_token_ids(token_ids: Int[ArrayLike, "batch length"]) -> Int[Array, "batch length"]:
-    if (known := concrete(token_ids)) is not None and known.dtype.kind in "iu":
-        # Narrowing to 32 bits would wrap a huge id around into the vocabulary.
-        token_ids = np.clip(known.astype(np.int64), -(2**31), 2**31 - 1)
-    token_ids = jnp.asarray(token_ids)
-    if token_ids.ndim != 2 or not jnp.issubdtype(token_ids.dtype, jnp.integer):
-        raise ValueError(f"token ids must be integers [batch, length], got {token_ids.dtype}{list(token_ids.shape)}")
-    return token_ids.astype(jnp.int32)
+    known = concrete(token_ids)
+    ids = jnp.asarray(token_ids) if known is None else known
+    if ids.ndim != 2 or not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise ValueError(f"token ids must be integers [batch, length], got {ids.dtype}{list(ids.shape)}")
+    if known is None:
+        return jnp.asarray(ids, jnp.int32)
+    # Narrowing would wrap a huge id around into the vocabulary, and `jnp.asarray` compiles for each shape.
+    return jax.device_put(np.clip(known.astype(np.int64), -(2**31), 2**31 - 1).astype(np.int32))
 
 
 def refuse(faults: Bool[Array, "batch *rest"], message: str, values: Array) -> None:

@@ -104,7 +104,8 @@ def _write_files(checkpoint: Checkpoint, folder: pathlib.Path) -> None:
     if checkpoint.tokenizer is not None:
         checkpoint.tokenizer.save(str(folder / files.TOKENIZER))
         # With no class named, transformers would rebuild the tokenizer as the family's usual one.
-        generic = {} if "model_type" in checkpoint.source_fields else {"tokenizer_class": "PreTrainedTokenizerFast"}
+        own = family is not None and "model_type" not in checkpoint.source_fields
+        generic = {"tokenizer_class": "PreTrainedTokenizerFast"} if own else {}
         documents[files.TOKENIZER_CONFIG] = generic | checkpoint.tokenizer_config
     for name, document in documents.items():
         (folder / name).write_text(json.dumps(document, indent=2, default=_plain) + "\n", encoding="utf-8")
