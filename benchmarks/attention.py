@@ -28,7 +28,7 @@ CASES = {
 def ours(qkv: jax.Array, tokens: decodax.Tokens, mask: decodax.Mask, backend: str) -> jax.Array:
     query, key, value = qkv.swapaxes(2, 3)
     queries = Queries(query[:, :, None] * HEAD_DIM**-0.5, tokens)
-    return attend(queries, [Keys(key, value, tokens)], Pattern(mask), backend)[:, :, 0].swapaxes(1, 2)
+    return attend(queries, [Keys(key, value, tokens)], Pattern(mask), backend).output()[:, :, 0].swapaxes(1, 2)
 
 
 @jax.jit

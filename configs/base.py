@@ -19,7 +19,9 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 
 def _frozen(value: Any) -> Any:
-    """Lists and NumPy values become the hashable Python values they stand for."""
+    """Lists and NumPy values become the hashable Python values they stand for, and a mapping becomes its pairs."""
+    if isinstance(value, Mapping):
+        value = list(value.items())
     if hasattr(value, "tolist"):
         value = value.tolist()
     return tuple(map(_frozen, value)) if isinstance(value, list | tuple | range) else value
@@ -33,6 +35,8 @@ def _fits(value: Any, hint: Any) -> bool:
         return value in arguments
     if origin is tuple and arguments[-1] is Ellipsis:
         return isinstance(value, tuple) and all(_fits(item, arguments[0]) for item in value)
+    if origin is tuple:
+        return isinstance(value, tuple) and len(value) == len(arguments) and all(map(_fits, value, arguments))
     if hint in (int, float):
         kind = numbers.Integral if hint is int else numbers.Real
         return isinstance(value, kind) and not isinstance(value, bool) and math.isfinite(value)
@@ -76,6 +80,11 @@ class Config:
         for name in names:
             if (value := getattr(self, name)) is not None and value < lowest:
                 raise ValueError(f"{type(self).__name__}.{name} must be at least {lowest}, got {value}")
+
+    def _at_most(self, highest: int, *names: str) -> None:
+        for name in names:
+            if (value := getattr(self, name)) is not None and value > highest:
+                raise ValueError(f"{type(self).__name__}.{name} must be at most {highest}, got {value}")
 
     def _positive(self, *names: str) -> None:
         for name in names:

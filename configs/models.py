@@ -1,6 +1,7 @@
 """Configs of stacks and whole models."""
 
 import dataclasses
+from typing import Self
 
 from .base import Config
 from .layers import AttentionConfig, BlockConfig, NormConfig
@@ -84,6 +85,11 @@ class DecoderConfig(StackConfig):
     tie_embeddings: bool = True
     output_scale: float = 1.0
     logit_bias: bool = False
+
+    @property
+    def decoder(self) -> Self:
+        """So that every model's config has one."""
+        return self
 
 
 @register

@@ -2,16 +2,20 @@
 
 import dataclasses
 from collections.abc import Hashable
-from typing import Literal
+from typing import Literal, TypeVar
 
 from .base import Config
 from .serialization import register
 
 DEFAULT_MAX_NEW_TOKENS = 512
+# Their automaton has a table of this many rows by the vocabulary.
+MOST_STOP_BYTES = 1024
+
+_Item = TypeVar("_Item")
 
 
-def as_ids(value: int | tuple[int, ...] | None) -> tuple[int, ...]:
-    return () if value is None else (value,) if isinstance(value, int) else value
+def as_tuple(value: _Item | tuple[_Item, ...] | None) -> tuple[_Item, ...]:
+    return () if value is None else value if isinstance(value, tuple) else (value,)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -26,6 +30,12 @@ class Search(Config):
         forced_bos_token_id: Follows a prefix of one token.
         forced_eos_token_id: Is the last token when the length limit is reached.
         begin_suppress_tokens: Are banned at the first step that is not forced.
+        presence_penalty: Is taken off the score of each token that the row has generated.
+        frequency_penalty: Is taken off once for each time.
+        logit_bias: `{token id: amount to add}`.
+        stop_sequences: Like `stop_strings`, they end a row with the token that completes one.
+        output_metrics: Results hold the uncertainty `Metrics` of each step.
+        output_attentions: Results hold each step's attention weights.
         processors: Your own `Processor`s, or configs registered with `build_processor`. They run last.
     """
 
@@ -36,12 +46,19 @@ class Search(Config):
     eos_token_id: int | tuple[int, ...] | None = None
     pad_token_id: int | None = None
     repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: tuple[tuple[int, float], ...] | None = None
     no_repeat_ngram_size: int | None = None
     bad_words_ids: tuple[tuple[int, ...], ...] | None = None
     forced_bos_token_id: int | None = None
     forced_eos_token_id: int | tuple[int, ...] | None = None
     suppress_tokens: tuple[int, ...] | None = None
     begin_suppress_tokens: tuple[int, ...] | None = None
+    stop_sequences: tuple[tuple[int, ...], ...] | None = None
+    stop_strings: str | tuple[str, ...] | None = None
+    output_metrics: bool = False
+    output_attentions: bool = False
     processors: tuple[Hashable, ...] = ()
 
     def validate(self) -> None:
@@ -52,16 +69,23 @@ class Search(Config):
         for end in ("min", "max"):
             if getattr(self, f"{end}_new_tokens") is not None and getattr(self, f"{end}_length") is not None:
                 raise ValueError(f"{end}_new_tokens and {end}_length set the same limit; give one of them")
-        if () in (self.bad_words_ids or ()):
-            raise ValueError("bad_words_ids holds an empty word")
+        for name in ("bad_words_ids", "stop_sequences", "stop_strings"):
+            if not all(as_tuple(getattr(self, name))):
+                raise ValueError(f"{name} holds an empty entry")
+        if (size := len("".join(as_tuple(self.stop_strings)).encode())) > MOST_STOP_BYTES:
+            raise ValueError(f"stop_strings has {size} bytes in all, and the limit is {MOST_STOP_BYTES}")
         self.check_ids(None)
+
+    def _token_ids(self) -> dict[str, tuple[int, ...]]:
+        single = ("eos_token_id", "forced_bos_token_id", "forced_eos_token_id")
+        named = {name: as_tuple(getattr(self, name)) for name in (*single, "suppress_tokens", "begin_suppress_tokens")}
+        for name in ("bad_words_ids", "stop_sequences"):
+            named[name] = tuple(token for word in getattr(self, name) or () for token in word)
+        return named | {"logit_bias": tuple(token for token, _ in self.logit_bias or ())}
 
     def check_ids(self, vocab_size: int | None) -> None:
         """Raises if a token id is negative or, once the vocabulary is known, beyond it."""
-        single = ("eos_token_id", "forced_bos_token_id", "forced_eos_token_id")
-        named = {name: as_ids(getattr(self, name)) for name in (*single, "suppress_tokens", "begin_suppress_tokens")}
-        named["bad_words_ids"] = tuple(token for word in self.bad_words_ids or () for token in word)
-        for name, ids in named.items():
+        for name, ids in self._token_ids().items():
             for token in ids:
                 if token < 0 or (vocab_size is not None and token >= vocab_size):
                     known = f" of {vocab_size}" if vocab_size else ""

@@ -3,13 +3,15 @@
 import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int
 
-from ..configs.search import as_ids
+from ..configs.search import as_tuple
 from .plan import Plan
-from .processors import Context, Processor, Scores, build_processor, chain, stateless
+from .processors import Context, Processor, Scores, build_processor, chain, completions, stateless, stop_when
+from .stops import ends_sequence
 
 
 def _set(
@@ -19,17 +21,24 @@ def _set(
     return scores.at[jnp.arange(rows)[:, None], jnp.where(where, tokens, vocab_size)].set(value, mode="drop")
 
 
-def _last_tokens(context: Context, count: int) -> Int[Array, "rows count"]:
-    """With -1 before the row's first token."""
-    index = context.length[:, None] + jnp.arange(-count, 0)[None]
-    return jnp.where(index >= 0, jnp.take_along_axis(context.tokens, index, axis=1, mode="clip"), -1)
+def _penalize(scores: Scores, context: Context) -> Scores:
+    settings, rows, tokens = context.settings, jnp.arange(len(scores))[:, None], context.tokens
+    index = jnp.arange(tokens.shape[1])[None]
+    real = index < context.length[:, None]
+    generated = real & (index >= context.prefix_length[:, None])
+    scores = scores.at[rows, settings.bias_token_ids].add(settings.biases)
+    seen, penalty = scores[rows, tokens], settings.repetition_penalty[:, None]
+    seen = jnp.where(seen < 0, seen * penalty, seen / penalty)
+    # A token that is set twice gets one value, and one that is added to twice gets both.
+    scores = _set(_set(scores, tokens, real, seen), tokens, generated, seen - settings.presence_penalty[:, None])
+    return scores.at[rows, tokens].add(jnp.where(generated, -settings.frequency_penalty[:, None], 0), mode="drop")
 
 
-def repetition_penalty(scores: Scores, context: Context) -> Scores:
-    seen = jnp.take_along_axis(scores, context.tokens, axis=1, mode="clip")
-    penalty = context.settings.repetition_penalty[:, None]
-    real = jnp.arange(context.tokens.shape[1])[None] < context.length[:, None]
-    return _set(scores, context.tokens, real, jnp.where(seen < 0, seen * penalty, seen / penalty))
+def penalties(scores: Scores, context: Context) -> Scores:
+    """Logit bias, and then the repetition, presence and frequency penalties."""
+    settings = context.settings
+    used = (settings.repetition_penalty != 1) | (settings.presence_penalty != 0) | (settings.frequency_penalty != 0)
+    return jax.lax.cond(used.any() | settings.biases.any(), _penalize, lambda scores, _: scores, scores, context)
 
 
 def ban_ngrams(size: int, scores: Scores, context: Context) -> Scores:
@@ -37,19 +46,16 @@ def ban_ngrams(size: int, scores: Scores, context: Context) -> Scores:
     if starts < 1:
         return scores
     matches = jnp.arange(starts)[None] + size <= context.length[:, None]
-    recent = _last_tokens(context, size - 1)
+    recent = context.last_tokens(size - 1)
     for offset in range(size - 1):
         matches &= context.tokens[:, offset : offset + starts] == recent[:, offset, None]
     return _set(scores, context.tokens[:, size - 1 :], matches, -jnp.inf)
 
 
 def ban_words(words: tuple[tuple[int, ...], ...], scores: Scores, context: Context) -> Scores:
-    longest = max(map(len, words))
-    table = np.array([(-1,) * (longest - len(word)) + word for word in words], np.int32)[None]
-    heads, last = table[:, :, :-1], table[:, :, -1]
-    matches = ((heads == _last_tokens(context, longest - 1)[:, None]) | (heads < 0)).all(axis=2)
+    (last, matches), single = completions(words, context), np.array([[len(word) == 1 for word in words]])
     # As in transformers, a word that is only EOS is no ban: the row could never end.
-    only_eos = (context.settings.eos_token_ids[:, None] == last[:, :, None]).any(axis=2) & (heads < 0).all(axis=2)
+    only_eos = (context.settings.eos_token_ids[:, None] == last[:, :, None]).any(axis=2) & single
     return _set(scores, last, matches & ~only_eos, -jnp.inf)
 
 
@@ -83,9 +89,9 @@ def suppress_first(tokens: tuple[int, ...], forces_bos: bool, scores: Scores, co
 
 def processor_of(plan: Plan) -> Processor:
     search, bind = plan.search, functools.partial
-    bos, eos = as_ids(search.forced_bos_token_id), as_ids(search.forced_eos_token_id)
+    bos, eos = as_tuple(search.forced_bos_token_id), as_tuple(search.forced_eos_token_id)
     edits: list[Any] = [
-        plan.has_repetition_penalty and repetition_penalty,
+        plan.has_penalties and penalties,
         search.no_repeat_ngram_size and bind(ban_ngrams, search.no_repeat_ngram_size),
         search.bad_words_ids and bind(ban_words, search.bad_words_ids),
         plan.has_minimum and minimum_length,
@@ -94,4 +100,6 @@ def processor_of(plan: Plan) -> Processor:
         search.suppress_tokens and bind(suppress, search.suppress_tokens),
         search.begin_suppress_tokens and bind(suppress_first, search.begin_suppress_tokens, bool(bos)),
     ]
-    return chain(*(stateless(edit) for edit in edits if edit), *map(build_processor, search.processors))
+    stops = [search.stop_sequences and stop_when(bind(ends_sequence, search.stop_sequences)), plan.stop_strings]
+    ours = [*(stateless(edit) for edit in edits if edit), *(rule for rule in stops if rule)]
+    return chain(*ours, *map(build_processor, search.processors))

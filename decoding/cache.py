@@ -1,7 +1,8 @@
 """How any pytree cache follows a search.
 
 A node with `fork(num_beams, steps)` and `follow(parents)` does it itself. Other leaves lead with the batch, and are
-tiled and gathered; scalars pass through.
+tiled and gathered; scalars pass through. Rows that never change parent are never followed, and a node may have a
+`split(count, steps)` for them.
 """
 
 from typing import Any
@@ -23,12 +24,12 @@ def _require_rows(path: Any, leaf: Any, rows: int) -> None:
         )
 
 
-def fork(cache: Any, batch: int, num_beams: int, steps: int) -> Any:
-    """Gives each input `num_beams` rows, for `steps` steps at most."""
+def fork(cache: Any, batch: int, num_beams: int, steps: int, apart: bool = False) -> Any:
+    """Gives each input `num_beams` rows, for `steps` steps at most. Rows that stay `apart` never change parent."""
 
     def one(path: Any, node: Any) -> Any:
         if _forks(node):
-            return node.fork(num_beams, steps)
+            return (node.split if apart and hasattr(node, "split") else node.fork)(num_beams, steps)
         if jnp.ndim(node) == 0:
             return node
         _require_rows(path, node, batch)

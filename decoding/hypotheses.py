@@ -8,42 +8,47 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Float, Int
 
+from .metrics import Metrics
+
 REASONS = ("empty", "eos", "stop", "length", "context", "dead_end", "nan")
 EMPTY, EOS, STOP, LENGTH, CONTEXT, DEAD_END, NAN = range(len(REASONS))
+# Of the entropy sampler; "none" is padding.
+BRANCHES = ("none", "greedy", "clarify", "explore", "resample", "adapt")
 
 
-class FinishReasons(struct.PyTreeNode, eq=False, repr=False):
-    """An array of reasons that can pass through jit. `reasons == "eos"` works inside it and outside.
+class Labels(struct.PyTreeNode, eq=False, repr=False):
+    """An array of names that can pass through jit. `reasons == "eos"` works inside it and outside.
 
     Outside, one element is a string, and `tolist` and `np.asarray` give strings.
     """
 
     codes: Int[Array, "*shape"]
+    names: tuple[str, ...] = struct.field(pytree_node=False)
 
     def __eq__(self, other: Any) -> Any:
-        if isinstance(other, FinishReasons):
+        if isinstance(other, Labels):
             return self.codes == other.codes
         if not isinstance(other, str):
             return np.asarray(self) == other
-        if other not in REASONS:
-            raise ValueError(f"{other!r} is not a finish reason; they are {', '.join(REASONS)}")
-        return self.codes == REASONS.index(other)
+        if other not in self.names:
+            raise ValueError(f"{other!r} is not one of {', '.join(self.names)}")
+        return self.codes == self.names.index(other)
 
     def __ne__(self, other: Any) -> Any:
         return ~(self == other)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.asarray(np.array(REASONS)[np.asarray(self.codes)], dtype)
+        return np.asarray(np.array(self.names)[np.asarray(self.codes)], dtype)
 
     def __getitem__(self, index: Any) -> Any:
-        part = FinishReasons(self.codes[index])
+        part = Labels(self.codes[index], self.names)
         return part if part.shape or isinstance(part.codes, jax.core.Tracer) else part.tolist()
 
     def __iter__(self) -> Any:
         return (self[index] for index in range(len(self.codes)))
 
     def __repr__(self) -> str:
-        return f"FinishReasons({self.codes if isinstance(self.codes, jax.core.Tracer) else self.tolist()})"
+        return f"Labels({self.codes if isinstance(self.codes, jax.core.Tracer) else self.tolist()})"
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -54,16 +59,23 @@ class FinishReasons(struct.PyTreeNode, eq=False, repr=False):
 
 
 class Hypotheses(struct.PyTreeNode):
-    """Each input's results, best first.
+    """Each input's results: beams best first, and samples in the order drawn.
 
     Attributes:
         tokens: The generated ids, EOS included, and then padding.
-        scores: What beam search ranked by; for greedy search, the sum of `token_log_probs`. An empty slot has -inf.
+        scores: What beam search ranked by; otherwise, the sum of `token_log_probs`. An empty slot has -inf.
         token_log_probs: The model's own, before processors, and 0 under padding.
+        metrics: With `output_metrics`, those of the step that chose each token.
+        attentions: With `output_attentions`, that step's weight on each position of the prefix and the tokens.
+        branches: The entropy sampler's, at each step.
     """
 
     tokens: Int[Array, "batch results steps"]
     lengths: Int[Array, "batch results"]
     scores: Float[Array, "batch results"]
     token_log_probs: Float[Array, "batch results steps"]
-    finish_reason: FinishReasons
+    finish_reason: Labels
+    metrics: Metrics | None = None
+    attentions: Float[Array, "batch results steps layers heads positions"] | None = None
+    cross_attentions: Float[Array, "batch results steps layers heads source"] | None = None
+    branches: Labels | None = None

@@ -2,18 +2,26 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
-import jax.numpy as jnp
+import jax
 import numpy as np
-from flax import struct
-from jaxtyping import Array, ArrayLike, Float, Int
+import tokenizers
 
-from ..configs.search import DEFAULT_MAX_NEW_TOKENS, BeamSearch, Search, as_ids
+from ..configs.sampling import EntropySampling, Sampling
+from ..configs.search import DEFAULT_MAX_NEW_TOKENS, BeamSearch, Search, as_tuple
+from .processors import Processor
+from .settings import Filters, Settings, Thresholds
+from .stops import stop_strings
 
 _UNLIMITED = 2**30
+# Tables up to this size share a program.
+_LOGIT_BIASES = 64
+_THRESHOLDS = ("low_entropy", "high_entropy", "low_varentropy", "high_varentropy", "entropy_gain")
 _PER_ROW = (
-    *("max_new_tokens", "max_length", "min_new_tokens", "min_length"),
-    *("eos_token_id", "pad_token_id", "repetition_penalty", "length_penalty"),
+    *("max_new_tokens", "max_length", "min_new_tokens", "min_length", "eos_token_id", "pad_token_id"),
+    *("logit_bias", "repetition_penalty", "presence_penalty", "frequency_penalty", "length_penalty"),
+    *("temperature", "top_k", "top_p", "min_p", *_THRESHOLDS, "clarify_token_id"),
 )
 
 
@@ -24,32 +32,30 @@ class Plan:
     search: Search
     steps: int
     has_minimum: bool
-    has_repetition_penalty: bool
+    has_penalties: bool
+    stop_strings: Processor | None
+
+    @property
+    def is_beam_search(self) -> bool:
+        return isinstance(self.search, BeamSearch)
 
     @property
     def num_beams(self) -> int:
-        return self.search.num_beams if isinstance(self.search, BeamSearch) else 1
+        """The rows of each input: its beams or its samples."""
+        return self.search.num_beams if isinstance(self.search, BeamSearch) else self.num_results
 
     @property
     def num_results(self) -> int:
         return getattr(self.search, "num_return_sequences", None) or 1
 
+    @property
+    def measures(self) -> bool:
+        return self.search.output_metrics or isinstance(self.search, EntropySampling)
 
-class Settings(struct.PyTreeNode):
-    """Each row's numbers. `eos_token_ids` is padded with -1."""
-
-    max_new_tokens: Int[Array, " rows"]
-    max_length: Int[Array, " rows"]
-    min_new_tokens: Int[Array, " rows"]
-    min_length: Int[Array, " rows"]
-    pad_token_id: Int[Array, " rows"]
-    eos_token_ids: Int[Array, "rows ids"]
-    repetition_penalty: Float[Array, " rows"]
-    length_penalty: Float[Array, " rows"]
-
-    def limit(self, prefix_lengths: Int[ArrayLike, " rows"]) -> Int[Array, " rows"]:
-        """The most tokens that the caller wants for each row."""
-        return jnp.minimum(self.max_new_tokens, self.max_length - prefix_lengths)
+    @property
+    def observes(self) -> bool:
+        """Whether a step wants the model's attention scores, and leaves notes."""
+        return self.measures or self.search.output_attentions
 
 
 def most_steps(config: Search, prefix_length: int = 1) -> int:
@@ -58,33 +64,66 @@ def most_steps(config: Search, prefix_length: int = 1) -> int:
     return config.max_new_tokens or DEFAULT_MAX_NEW_TOKENS
 
 
-def _row(config: Search, eos_width: int) -> dict[str, object]:
-    eos, alpha = as_ids(config.eos_token_id), getattr(config, "length_penalty", 0.0)
-    return {
-        "max_new_tokens": np.int32(min(most_steps(config), _UNLIMITED)),
-        "max_length": np.int32(min(config.max_length or _UNLIMITED, _UNLIMITED)),
-        "min_new_tokens": np.int32(min(config.min_new_tokens or 0, _UNLIMITED)),
-        "min_length": np.int32(min(config.min_length or 0, _UNLIMITED)),
-        "pad_token_id": np.int32(config.pad_token_id or 0),
+def _row(config: Search, eos_width: int, bias_width: int) -> dict[str, Any]:
+    def count(value: int | None, unset: int = 0) -> Any:
+        return np.int32(unset if value is None else min(value, _UNLIMITED))
+
+    def number(name: str, unset: float = 0) -> Any:
+        return np.float32(unset if (value := getattr(config, name, None)) is None else value)
+
+    eos, bias = as_tuple(config.eos_token_id), config.logit_bias or ()
+    row: dict[str, Any] = {
+        "max_new_tokens": count(most_steps(config)),
+        "max_length": count(config.max_length, _UNLIMITED),
+        **{name: count(getattr(config, name)) for name in ("min_new_tokens", "min_length", "pad_token_id")},
         "eos_token_ids": np.array([*eos, *[-1] * (eos_width - len(eos))], np.int32),
-        "repetition_penalty": np.float32(config.repetition_penalty or 1),
-        "length_penalty": np.float32(1 if alpha is None else alpha),
+        "bias_token_ids": np.array([token for token, _ in bias] + [0] * (bias_width - len(bias)), np.int32),
+        "biases": np.array([amount for _, amount in bias] + [0] * (bias_width - len(bias)), np.float32),
+        "repetition_penalty": number("repetition_penalty", 1),
+        **{name: number(name) for name in ("presence_penalty", "frequency_penalty")},
+        "length_penalty": number("length_penalty", isinstance(config, BeamSearch)),
     }
+    if isinstance(config, Sampling):
+        row["filters"] = Filters(number("temperature", 1), count(config.top_k), number("top_p", 1), number("min_p"))
+    if isinstance(config, EntropySampling):
+        numbers = {name: number(name) for name in _THRESHOLDS}
+        row["thresholds"] = Thresholds(**numbers, clarify_token_id=count(config.clarify_token_id, -1))
+    return row
 
 
-def split(configs: Sequence[Search]) -> tuple[Plan, Settings]:
+def _is_penalized(config: Search) -> bool:
+    added = config.logit_bias or config.presence_penalty or config.frequency_penalty
+    return bool(added) or config.repetition_penalty not in (None, 1)
+
+
+def _without_numbers(config: Search) -> Search:
+    fields = dataclasses.fields(config)
+    return config.override({field.name: field.default for field in fields if field.name in _PER_ROW})
+
+
+def split(configs: Sequence[Search], tokenizer: tokenizers.Tokenizer | None = None) -> tuple[Plan, Settings]:
     """The one plan of a config for each row, and their numbers."""
-    distinct = list(dict.fromkeys(configs))
-    shared = {config.override({name: None for name in _PER_ROW if name in config.field_names()}) for config in distinct}
-    if len(shared) != 1:
-        raise ValueError(f"the configs of one call may differ only in {', '.join(_PER_ROW)}")
+    distinct = {config: index for index, config in enumerate(dict.fromkeys(configs))}
+    search, *others = set(map(_without_numbers, distinct))
+    if others:
+        allowed = [name for name in _PER_ROW if name in search.field_names()]
+        raise ValueError(f"the configs of one call may differ only in {', '.join(allowed)}")
+    stops = None
+    if strings := as_tuple(search.stop_strings):
+        if tokenizer is None:
+            raise ValueError("stop_strings needs a tokenizer; pass one, or give token ids as stop_sequences")
+        stops = stop_strings(strings, tokenizer, tokenizer.get_vocab_size())
+    # Sampling's settings are swept and mixed, so turning one on must not compile.
+    always = isinstance(search, Sampling)
     plan = Plan(
-        search=shared.pop(),
-        steps=max(most_steps(config) for config in distinct),
-        has_minimum=any(config.min_new_tokens or config.min_length for config in distinct),
-        has_repetition_penalty=any(config.repetition_penalty not in (None, 1) for config in distinct),
+        search=search,
+        steps=max(map(most_steps, distinct)),
+        has_minimum=always or any(config.min_new_tokens or config.min_length for config in distinct),
+        has_penalties=always or any(map(_is_penalized, distinct)),
+        stop_strings=stops,
     )
-    eos_width = max(1, *(len(as_ids(config.eos_token_id)) for config in distinct))
-    rows = {config: _row(config, eos_width) for config in distinct}
-    columns: dict = {name: np.array([rows[config][name] for config in configs]) for name in rows[configs[0]]}
-    return plan, Settings(**columns)
+    eos_width = max(1, *(len(as_tuple(config.eos_token_id)) for config in distinct))
+    biases = max(_LOGIT_BIASES * plan.has_penalties, *(len(config.logit_bias or ()) for config in distinct))
+    rows = [Settings(**_row(config, eos_width, biases and 1 << (biases - 1).bit_length())) for config in distinct]
+    order = [distinct[config] for config in configs]
+    return plan, jax.tree.map(lambda *values: np.array(values)[order], *rows)

@@ -4,8 +4,10 @@ import numbers
 from collections.abc import Iterable
 from typing import Any
 
+import jax.core
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Array, Int
 
 
 def token_list(tokens: Any, name: str, vocab_size: int = 2**31) -> list[int]:
@@ -36,3 +38,24 @@ def pad_prefixes(
             raise ValueError(f"input {index} has {len(row)} tokens, more than width={width}")
         padded[index, : len(row)] = row
     return padded, lengths
+
+
+def is_traced(*values: Any) -> bool:
+    return any(isinstance(value, jax.core.Tracer) for value in values)
+
+
+def checked_prefix(prefix: Any, lengths: Any) -> tuple[Array, Array, list[list[int]]]:
+    """Both as int32 and, where they are concrete, the real tokens of each row."""
+    prefix = prefix if is_traced(prefix) else np.asarray(prefix)
+    if prefix.ndim != 2 or not prefix.size or prefix.dtype.kind not in "iu":
+        raise ValueError(f"prefix must be integers [batch, width], not empty, got {prefix.dtype}{list(prefix.shape)}")
+    batch, width = prefix.shape
+    lengths = np.full(batch, width) if lengths is None else lengths if is_traced(lengths) else np.asarray(lengths)
+    if lengths.shape != (batch,) or lengths.dtype.kind not in "iu":
+        raise ValueError(f"lengths must be {batch} integers, one a row, got {lengths.dtype}{list(lengths.shape)}")
+    rows = []
+    for index, length in enumerate([] if is_traced(prefix, lengths) else lengths):
+        if not 1 <= length <= width:
+            raise ValueError(f"input {index} has length {length}, but needs 1 to {width} tokens; give it a start token")
+        rows.append(token_list(prefix[index, :length], f"input {index}"))
+    return jnp.asarray(prefix).astype(jnp.int32), jnp.asarray(lengths).astype(jnp.int32), rows

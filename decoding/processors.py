@@ -1,14 +1,18 @@
-"""The protocol of everything that edits a step's scores."""
+"""The protocol of everything that edits a step's scores or stops a row."""
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
+import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
-from .plan import Settings
+from .metrics import Metrics
+from .settings import Settings
 
 Scores = Float[Array, "rows vocab"]
 
@@ -21,6 +25,7 @@ class Context(struct.PyTreeNode):
         step: How many tokens the row has generated.
         live: False for a beam slot that is empty or whose input has finished; its scores are not used.
         extras: The third value of `tokens_to_scores`, if it returns one.
+        metrics: This step's, with `output_metrics`.
     """
 
     tokens: Int[Array, "rows width"]
@@ -29,10 +34,26 @@ class Context(struct.PyTreeNode):
     live: Bool[Array, " rows"]
     settings: Settings
     extras: Any = None
+    metrics: Metrics | None = None
 
     @property
     def length(self) -> Int[Array, " rows"]:
         return self.prefix_length + self.step
+
+    def last_tokens(self, count: int) -> Int[Array, "rows count"]:
+        """With -1 before the row's first token."""
+        index = self.length[:, None] + jnp.arange(-count, 0)[None]
+        return jnp.where(index >= 0, jnp.take_along_axis(self.tokens, index, axis=1, mode="clip"), -1)
+
+
+def completions(
+    words: tuple[tuple[int, ...], ...], context: Context
+) -> tuple[Int[np.ndarray, "1 words"], Bool[Array, "rows words"]]:
+    """Each word's last token, and whether a row ends with the rest of it."""
+    longest = max(map(len, words))
+    table = np.array([(-1,) * (longest - len(word)) + word for word in words], np.int32)[None]
+    heads = table[:, :, :-1]
+    return table[:, :, -1], ((heads == context.last_tokens(longest - 1)[:, None]) | (heads < 0)).all(axis=2)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,10 +61,13 @@ class Processor:
     """`init(context) -> state` and `update(scores, state, context) -> (scores, state)`.
 
     The state's arrays lead with the rows, and follow their beams. A score of -inf bans a token.
+    A stop rule also has `stops(tokens, state, context)`: whether each of these next tokens would end its row. It
+    gets the state that `update` has just returned.
     """
 
     init: Callable[[Context], Any]
     update: Callable[[Scores, Any, Context], tuple[Scores, Any]]
+    stops: Callable[[Int[Array, "#rows count"], Any, Context], Bool[Array, "rows count"]] | None = None
 
 
 def stateless(edit: Callable[[Scores, Context], Scores]) -> Processor:
@@ -54,8 +78,13 @@ def stateless(edit: Callable[[Scores, Context], Scores]) -> Processor:
 IDENTITY = stateless(lambda scores, context: scores)
 
 
+def stop_when(ends: Callable[[Int[Array, "#rows count"], Context], Bool[Array, "#rows #count"]]) -> Processor:
+    """A stop rule from `ends(next tokens, context)`. A row ends with the token for which it holds."""
+    return dataclasses.replace(IDENTITY, stops=lambda tokens, state, context: ends(tokens, context))
+
+
 def chain(*processors: Processor) -> Processor:
-    """Runs the processors in order."""
+    """Runs the processors in order. A row stops when any of them says so."""
     if not processors:
         return IDENTITY
 
@@ -66,7 +95,16 @@ def chain(*processors: Processor) -> Processor:
             updated.append(state)
         return scores, tuple(updated)
 
-    return Processor(init=lambda context: tuple(processor.init(context) for processor in processors), update=update)
+    def stops(tokens: Array, states: tuple[Any, ...], context: Context) -> Array:
+        pairs = zip(processors, states, strict=True)
+        verdicts = [processor.stops(tokens, state, context) for processor, state in pairs if processor.stops]
+        return functools.reduce(operator.or_, verdicts, jnp.zeros((len(context.step), tokens.shape[1]), bool))
+
+    return Processor(
+        init=lambda context: tuple(processor.init(context) for processor in processors),
+        update=update,
+        stops=stops if any(processor.stops for processor in processors) else None,
+    )
 
 
 @functools.singledispatch

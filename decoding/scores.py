@@ -19,12 +19,18 @@ class DecoderScores(struct.PyTreeNode):
     """A closure that is a pytree, so its weights can be arguments of a compiled search and not constants."""
 
     decoder: Steppable
+    attention: bool = struct.field(pytree_node=False)
 
-    def __call__(self, token_ids: Int[Array, "rows 1"], cache: Any) -> tuple[Float[Array, "rows vocab"], Any]:
-        cache, logits = self.decoder.extend_step(cache, token_ids)
-        return logits[:, -1], cache
+    def __call__(self, token_ids: Int[Array, "rows 1"], cache: Any) -> tuple[Any, ...]:
+        observe = getattr(self.decoder, "observe_step", None) if self.attention else None
+        cache, logits, *extras = (observe or self.decoder.extend_step)(cache, token_ids)
+        return logits[:, -1], cache, *extras
 
 
-def make_tokens_to_scores(decoder: Steppable) -> TokensToScores:
-    """Wraps anything with `extend_step(states, token_ids) -> (states, logits)`. Under jit, call it inside."""
-    return DecoderScores(decoder)
+def make_tokens_to_scores(decoder: Steppable, *, attention: bool = False) -> TokensToScores:
+    """Wraps anything with `extend_step(states, token_ids) -> (states, logits)`. Under jit, call it inside.
+
+    With `attention`, the third value holds the scores from the decoder's `observe_step`. A search that needs them
+    turns this on by itself, unless you wrap the result in a function of your own.
+    """
+    return DecoderScores(decoder, attention)

@@ -1,20 +1,19 @@
-"""Beam and greedy search over any step function, inside or outside jit."""
+"""Beam search, greedy search and sampling over any step function, inside or outside jit."""
 
 from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax
-import jax.core
-import jax.numpy as jnp
-import numpy as np
+import tokenizers
 from jaxtyping import Array, ArrayLike, Int
 
+from ..configs.sampling import Sampling
 from ..configs.search import BeamSearch, Greedy, Search
 from . import cache as caches
 from . import loop as steps
 from .hypotheses import Hypotheses
 from .plan import Plan, split
-from .prefixes import token_list
+from .prefixes import checked_prefix, is_traced, token_list
 from .scores import DecoderScores, TokensToScores
 from .state import SearchState
 
@@ -28,6 +27,7 @@ def beam_search(
     *,
     lengths: Int[ArrayLike, " batch"] | None = None,
     config: BeamSearch | Sequence[BeamSearch],
+    tokenizer: tokenizers.Tokenizer | None = None,
     loop: Loop = "lax",
 ) -> Hypotheses:
     """Continues each row's prefix.
@@ -37,9 +37,10 @@ def beam_search(
         cache: Any pytree with one row for each input, holding its prefix up to, not including, the last token.
         prefix: Right-padded to `lengths`, with at least one token a row.
         config: One for all the rows, or one for each.
+        tokenizer: Only `stop_strings` needs it.
         loop: "python" takes one step at a time, so that a debugger or `print` sees values. It cannot be jitted.
     """
-    return _search(BeamSearch, tokens_to_scores, cache, prefix, lengths, config, loop)
+    return _search(BeamSearch, tokens_to_scores, cache, prefix, lengths, config, tokenizer, loop)
 
 
 def greedy_search(
@@ -49,34 +50,34 @@ def greedy_search(
     *,
     lengths: Int[ArrayLike, " batch"] | None = None,
     config: Greedy | Sequence[Greedy],
+    tokenizer: tokenizers.Tokenizer | None = None,
     loop: Loop = "lax",
 ) -> Hypotheses:
     """Takes the best token at each step. Its arguments are those of `beam_search`."""
-    return _search(Greedy, tokens_to_scores, cache, prefix, lengths, config, loop)
+    return _search(Greedy, tokens_to_scores, cache, prefix, lengths, config, tokenizer, loop)
 
 
-def _traced(*values: Any) -> bool:
-    return any(isinstance(value, jax.core.Tracer) for value in values)
+def sample(
+    tokens_to_scores: TokensToScores,
+    cache: Any,
+    prefix: Int[ArrayLike, "batch width"],
+    *,
+    lengths: Int[ArrayLike, " batch"] | None = None,
+    config: Sampling | Sequence[Sampling],
+    key: Any,
+    tokenizer: tokenizers.Tokenizer | None = None,
+    loop: Loop = "lax",
+) -> Hypotheses:
+    """Draws `num_return_sequences` independent continuations of each row. Other arguments are `beam_search`'s.
 
-
-def _checked_prefix(prefix: Any, lengths: Any) -> tuple[Array, Array, list[list[int]]]:
-    """Both as int32 and, where they are concrete, the real tokens of each row."""
-    prefix = prefix if _traced(prefix) else np.asarray(prefix)
-    if prefix.ndim != 2 or not prefix.size or prefix.dtype.kind not in "iu":
-        raise ValueError(f"prefix must be integers [batch, width], not empty, got {prefix.dtype}{list(prefix.shape)}")
-    batch, width = prefix.shape
-    lengths = np.full(batch, width) if lengths is None else lengths if _traced(lengths) else np.asarray(lengths)
-    if lengths.shape != (batch,) or lengths.dtype.kind not in "iu":
-        raise ValueError(f"lengths must be {batch} integers, one a row, got {lengths.dtype}{list(lengths.shape)}")
-    rows = []
-    for index, length in enumerate([] if _traced(prefix, lengths) else lengths):
-        if not 1 <= length <= width:
-            raise ValueError(f"input {index} has length {length}, but needs 1 to {width} tokens; give it a start token")
-        rows.append(token_list(prefix[index, :length], f"input {index}"))
-    return jnp.asarray(prefix).astype(jnp.int32), jnp.asarray(lengths).astype(jnp.int32), rows
+    Args:
+        key: A JAX key for each row, or one from which each row derives its own by its index.
+    """
+    return _search(Sampling, tokens_to_scores, cache, prefix, lengths, config, tokenizer, loop, key)
 
 
 def _run(plan: Plan, tokens_to_scores: TokensToScores, state: SearchState) -> Hypotheses:
+    state = steps.with_notes(plan, tokens_to_scores, state)
     state = jax.lax.while_loop(lambda s: ~s.done.all(), lambda s: steps.step(plan, tokens_to_scores, s), state)
     return steps.finish(plan, state)
 
@@ -85,17 +86,28 @@ _run_compiled = jax.jit(_run, static_argnames="plan")
 
 
 def _search(
-    kind: type[Search], tokens_to_scores: TokensToScores, cache: Any, prefix: Any, lengths: Any, config: Any, loop: Loop
+    kind: type[Search],
+    tokens_to_scores: TokensToScores,
+    cache: Any,
+    prefix: Any,
+    lengths: Any,
+    config: Any,
+    tokenizer: tokenizers.Tokenizer | None,
+    loop: Loop,
+    key: Any = None,
 ) -> Hypotheses:
-    prefix, lengths, rows = _checked_prefix(prefix, lengths)
+    prefix, lengths, rows = checked_prefix(prefix, lengths)
     configs = list(config) if isinstance(config, Sequence) else [config] * len(prefix)
     if len(configs) != len(prefix) or not all(isinstance(config, kind) for config in configs):
         raise ValueError(f"config must be a {kind.__name__}, or one for each of the {len(prefix)} rows")
     if loop not in ("lax", "python"):
         raise ValueError(f"loop must be 'lax' or 'python', got {loop!r}")
-    plan, settings = split(configs)
+    plan, settings = split(configs, tokenizer)
+    settings = settings.with_key(key) if kind is Sampling else settings
+    if plan.observes and isinstance(tokens_to_scores, DecoderScores):
+        tokens_to_scores = tokens_to_scores.replace(attention=True)
     limit = caches.room(cache, settings.limit(lengths), lengths - 1)
-    if not _traced(limit) and (limit < 1).any():
+    if not is_traced(limit) and (limit < 1).any():
         row = int(limit.argmin())
         raise ValueError(
             f"input {row} has {lengths[row]} tokens, which leaves no room for another "

@@ -1,14 +1,14 @@
 """The one state of a search. Every leaf leads with the inputs or their beams, so no row depends on its batch."""
 
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
-from .plan import Settings
-from .processors import Context
+from .processors import Context, Scores
+from .settings import Settings
 
 _Tree = TypeVar("_Tree")
 
@@ -22,16 +22,50 @@ class Move(struct.PyTreeNode):
 
 
 class Finished(struct.PyTreeNode):
-    """Sequences that have ended, best first. The trace holds all but the last move of each."""
+    """Ended beams, best first, or samples in their own places. The trace holds all but the last move of each."""
 
     score: Float[Array, "batch beams"]
     length: Int[Array, "batch beams"]
     reason: Int[Array, "batch beams"]
     last: Move
 
+    def where(self, chosen: Bool[Array, "batch #beams"], others: Self) -> Self:
+        return jax.tree.map(lambda ours, theirs: jnp.where(chosen, ours, theirs), self, others)
+
+
+class Prediction(struct.PyTreeNode):
+    """What the model made of one step. A beam is `faulty` if it gave NaN or was fed a bad id."""
+
+    scores: Scores
+    log_total: Float[Array, "rows 1"]
+    faulty: Bool[Array, "batch beams"]
+
+    def log_prob(
+        self, beam: Int[Array, "batch count"], token: Int[Array, "batch count"]
+    ) -> Float[Array, "batch count"]:
+        rows = beam + self.faulty.shape[1] * jnp.arange(len(beam))[:, None]
+        return self.scores[rows, token] - self.log_total[rows, 0]
+
+
+class Choice(struct.PyTreeNode):
+    """What a strategy made of it."""
+
+    sums: Float[Array, "batch beams"]
+    move: Move
+    finished: Finished
+    done: Bool[Array, " batch"]
+    processor_state: Any
+    branch: Int[Array, "batch beams"] | None = None
+
 
 class SearchState(struct.PyTreeNode):
-    """`limit` is the most steps a row can take, and `sums` is -inf for a beam slot that is not in use."""
+    """A sample counts as a beam that never changes parent.
+
+    Attributes:
+        limit: The most steps that a row can take.
+        sums: -inf for a beam slot that is not in use, and for a sample that has ended.
+        notes: Like `trace`, by step and then by the beam that was fed.
+    """
 
     cache: Any
     processor_state: Any
@@ -45,6 +79,7 @@ class SearchState(struct.PyTreeNode):
     last: Move
     trace: Move  # [batch, steps, beams]
     finished: Finished
+    notes: dict[str, Any] | None = None
 
     @property
     def live(self) -> Bool[Array, "batch beams"]:
@@ -61,7 +96,3 @@ class SearchState(struct.PyTreeNode):
 def pick(tree: _Tree, index: Int[Array, "batch count"]) -> _Tree:
     """The given beams of each row of each leaf."""
     return jax.tree.map(lambda array: array[jnp.arange(len(index))[:, None], index], tree)
-
-
-def choose_rows(rows: Bool[Array, " batch"], chosen: _Tree, others: _Tree) -> _Tree:
-    return jax.tree.map(lambda a, b: jnp.where(rows[:, None], a, b), chosen, others)

@@ -1,4 +1,4 @@
-"""Exact top-k that reads a wide row once, with `max`."""
+"""Reductions over a wide row of scores. The top-k is exact, and reads the row once, with `max`."""
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,19 @@ def grouped(scores: Float[Array, "rows vocab"]) -> Float[Array, "rows groups gro
     size = min(_GROUP, scores.shape[1])
     padded = jnp.pad(scores, ((0, 0), (0, -scores.shape[1] % size)), constant_values=-jnp.inf)
     return padded.reshape(len(scores), -1, size)
+
+
+def row_max(scores: Float[Array, "rows vocab"]) -> Float[Array, "rows 1"]:
+    """By groups, so that the search for candidates can share the pass."""
+    return grouped(scores).max(axis=2).max(axis=1, keepdims=True)
+
+
+def log_total(scores: Float[Array, "rows vocab"]) -> Float[Array, "rows 1"]:
+    """What log-softmax subtracts: 0 for a row of -inf, and NaN for one that holds NaN or +inf."""
+    top = row_max(scores)
+    top = jnp.where(top == -jnp.inf, 0, top)
+    total = jnp.exp(scores - top).sum(axis=1, keepdims=True)
+    return top + jnp.log(jnp.where(total == 0, 1, total))
 
 
 def best_tokens(

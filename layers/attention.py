@@ -12,6 +12,7 @@ from .backends import attend
 from .cache import KeyValueCache, Stored
 from .linear import Linear
 from .norms import build_norm
+from .observed import Observed
 from .positions import rotate
 from .protocol import LayerContext, LayerSite, StateSpec, build_layer
 from .softmax import Keys, Pattern, Queries
@@ -65,10 +66,12 @@ class Attention(nnx.Module):
             query, parts, state = self._own_keys(grouped, state, context.replace(tokens=tokens))
             bias = context.relative_bias
         query = (query * (self.config.scale or self.head_dim**-0.5)).astype(self._dtype)
-        pattern = Pattern(self.mask, bias, self.config.dropout, context.dropout_key)
+        pattern = Pattern(self.mask, bias, self.config.dropout, context.dropout_key, keep_logits=context.observing)
         queries = Queries(query.transpose(0, 2, 3, 1, 4), tokens)
         attended = attend(queries, parts, pattern, self.config.backend, context.searching)
-        return self.output(attended.transpose(0, 3, 1, 2, 4).reshape(*x.shape[:2], -1)), state
+        if attended.logits is not None:
+            state = Observed.of(state, attended.logits, parts, self.cross)
+        return self.output(attended.output().transpose(0, 3, 1, 2, 4).reshape(*x.shape[:2], -1)), state
 
     def _heads(self, x: Float[Array, "batch length width"], count: int) -> Array:
         return x.reshape(*x.shape[:2], self.kv_heads, count, self.head_dim)

@@ -5,12 +5,12 @@ import math
 from collections.abc import Sequence
 
 import jax
-from jaxtyping import Array, Float
 
 from ..configs.layers import Backend
 from .blockwise import attend_blockwise
 from .paged import attend_paged, filled_pages, page_size
 from .softmax import Keys, Partial, Pattern, Queries, attend_densely
+from .tokens import regroup
 
 # Measured on the CPU by benchmarks/attention.py.
 TILE_SHAPE = (256, 256)
@@ -19,17 +19,22 @@ DENSE_LOGITS = 512 * 512
 
 def _attend_in_search(queries: Queries, keys: Keys, pattern: Pattern) -> Partial:
     batch, _, source, _ = keys.keys.shape
-    if source <= 2 * page_size(keys) or (keys.lineage is None and batch < 8):
+    if source <= 2 * page_size(keys) or (not keys.growing and batch < 8):
         return attend_densely(queries, keys, pattern)
-    if keys.lineage is not None:
+    if keys.growing:
         return attend_paged(queries, keys, pattern)
     # A key costs about twice as much in a page, which has to be copied out.
     return jax.lax.cond(filled_pages(keys).mean() < 0.5, attend_paged, attend_densely, queries, keys, pattern)
 
 
 def _attend_part(queries: Queries, keys: Keys, pattern: Pattern, backend: Backend, searching: bool) -> Partial:
-    target, source = queries.vectors.shape[3], keys.keys.shape[2]
-    if backend == "dense":
+    target, (rows, _, source, _) = queries.vectors.shape[3], keys.keys.shape
+    if rows != (batch := len(queries.vectors)):
+        # Each of an input's rows has keys of its own.
+        apart = Queries(regroup(queries.vectors, rows, axis=3), queries.tokens.regroup(rows))
+        partial = _attend_part(apart, keys, pattern, backend, searching)
+        return jax.tree.map(lambda array: regroup(array, batch, axis=3), partial)
+    if backend == "dense" or (pattern.keep_logits and not searching):
         return attend_densely(queries, keys, pattern)
     if searching:
         return _attend_in_search(queries, keys, pattern)
@@ -47,10 +52,10 @@ def _attend_part(queries: Queries, keys: Keys, pattern: Pattern, backend: Backen
 @functools.partial(jax.jit, static_argnames=("backend", "searching"))
 def attend(
     queries: Queries, parts: Sequence[Keys], pattern: Pattern, backend: Backend = "auto", searching: bool = False
-) -> Float[Array, "batch kv_heads group target head_dim"]:
-    """Attention over all the parts as if they were one set of keys. A query that sees nothing gets zeros.
+) -> Partial:
+    """Attention over all the parts as if they were one set of keys.
 
     When `searching`, the queries are one step of each beam.
     """
     partials = [_attend_part(queries, keys, pattern, backend, searching) for keys in parts if keys.keys.shape[2]]
-    return functools.reduce(Partial.merge, partials or [Partial.nothing(queries.vectors.shape)]).output()
+    return functools.reduce(Partial.merge, partials or [Partial.nothing(queries.vectors.shape)])

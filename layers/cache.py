@@ -2,17 +2,19 @@
 
 Before a search, tokens go to the prompt part, one copy for each input. `fork` adds a generated part that all of an
 input's beams write to. Each new token takes the lowest slot that no live beam descends from, so the slots in use stay
-near the front, and number far fewer than beams × steps.
+near the front, and number far fewer than beams × steps. Rows that never change parent (samples, or continuations to
+score) are `split` instead: each gets a generated part of its own, which fills as a prompt does.
 """
 
 from typing import Self
 
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
 from .softmax import Keys
-from .tokens import Tokens
+from .tokens import Tokens, regroup
 
 
 def _generated_capacity(window: int | None, num_beams: int, steps: int) -> int:
@@ -31,7 +33,7 @@ class Placement(struct.PyTreeNode):
         fresh: Set when the tokens are read directly, because writing them could overwrite keys that they need.
     """
 
-    slots: Int[Array, "batch new"]
+    slots: Int[Array, "rows new"]
     prompt: Tokens
     generated: Tokens | None = None
     lineage: Bool[Array, "batch beams generated"] | None = None
@@ -43,16 +45,20 @@ class SlotTable(struct.PyTreeNode):
 
     window: int | None = struct.field(pytree_node=False)
     prompt: Int[Array, "batch prompt"]
-    generated: Int[Array, "batch generated"] | None = None
+    generated: Int[Array, "rows generated"] | None = None
     lineage: Bool[Array, "batch beams generated"] | None = None
 
-    def fork(self, num_beams: int, steps: int) -> Self:
-        if self.lineage is not None:
+    def _with_generated(self, rows: int, capacity: int) -> Self:
+        if self.generated is not None:
             raise ValueError("this cache is already forked into beams; search from the one that prefill gave")
+        return self.replace(generated=jnp.full((rows, capacity), -1, jnp.int32))
+
+    def fork(self, num_beams: int, steps: int) -> Self:
         batch, capacity = len(self.prompt), _generated_capacity(self.window, num_beams, steps)
-        return self.replace(
-            generated=jnp.full((batch, capacity), -1, jnp.int32), lineage=jnp.zeros((batch, num_beams, capacity), bool)
-        )
+        return self._with_generated(batch, capacity).replace(lineage=jnp.zeros((batch, num_beams, capacity), bool))
+
+    def split(self, count: int, steps: int) -> Self:
+        return self._with_generated(len(self.prompt) * count, _generated_capacity(self.window, 1, steps))
 
     def follow(self, parents: Int[Array, "batch beams"]) -> Self:
         assert self.lineage is not None
@@ -66,7 +72,11 @@ class SlotTable(struct.PyTreeNode):
         return (kept == time_step - first) & ((capacity == self.window) | (time_step + count <= capacity))
 
     def place(self, tokens: Tokens) -> tuple[Self, Placement]:
-        return self._place_in_prompt(tokens) if self.lineage is None else self._place_in_generated(tokens)
+        if self.generated is None:
+            return self._place_in_prompt(tokens)
+        table, placement = self._place_in_own(tokens) if self.lineage is None else self._place_in_shared(tokens)
+        prompt = self._before(tokens.regroup(len(self.prompt)).position[:, :1])
+        return table.replace(prompt=prompt), placement.replace(prompt=_as_tokens(prompt))
 
     def _before(self, time_step: Int[Array, "batch 1"]) -> Int[Array, "batch prompt"]:
         """Setting the time step back empties the later slots."""
@@ -83,7 +93,11 @@ class SlotTable(struct.PyTreeNode):
             return self.replace(prompt=after), Placement(slots, _as_tokens(before), fresh=tokens)
         return self.replace(prompt=after), Placement(slots, _as_tokens(after))
 
-    def _place_in_generated(self, tokens: Tokens) -> tuple[Self, Placement]:
+    def _place_in_own(self, tokens: Tokens) -> tuple[Self, Placement]:
+        own, placement = self.replace(prompt=self.generated)._place_in_prompt(tokens)
+        return self.replace(generated=own.prompt), placement.replace(generated=placement.prompt)
+
+    def _place_in_shared(self, tokens: Tokens) -> tuple[Self, Placement]:
         assert self.generated is not None and self.lineage is not None
         if tokens.position.shape[1] != 1:
             raise ValueError(f"a cache that is forked into beams takes 1 token a step, got {tokens.position.shape[1]}")
@@ -95,9 +109,8 @@ class SlotTable(struct.PyTreeNode):
         slots = (jnp.cumsum(free, axis=1)[:, None, :] <= jnp.arange(num_beams)[None, :, None]).sum(axis=2)
         lineage |= slots[:, :, None] == jnp.arange(capacity)[None, None, :]
         generated = jnp.where(free, -1, self.generated).at[jnp.arange(batch)[:, None], slots].set(position, mode="drop")
-        prompt = self._before(position[:, :1])
-        placement = Placement(slots, _as_tokens(prompt), _as_tokens(generated), lineage)
-        return self.replace(prompt=prompt, generated=generated, lineage=lineage), placement
+        placement = Placement(slots, _as_tokens(self.prompt), _as_tokens(generated), lineage)
+        return self.replace(generated=generated, lineage=lineage), placement
 
 
 class Stored(struct.PyTreeNode):
@@ -124,6 +137,12 @@ class Stored(struct.PyTreeNode):
     def at(self, tokens: Tokens, lineage: Bool[Array, "batch beams slots"] | None = None) -> Keys:
         return Keys(self.keys, self.values, tokens, lineage)
 
+    def extend(self, new: "Stored", placement: Placement, tokens: Tokens) -> tuple[Self, list[Keys]]:
+        written = self.write(new, placement.slots)
+        if placement.fresh is not None:
+            return written, [self.at(tokens), new.at(placement.fresh)]
+        return written, [written.at(tokens, placement.lineage).replace(growing=True)]
+
 
 class KeyValueCache(struct.PyTreeNode):
     """One self-attention layer's keys and values. With a `window`, it keeps only that many for each beam."""
@@ -137,22 +156,25 @@ class KeyValueCache(struct.PyTreeNode):
         batch, _, capacity, _ = self.prompt.keys.shape
         return SlotTable(self.window, jnp.full((batch, capacity), -1, jnp.int32))
 
-    def fork(self, num_beams: int, steps: int) -> Self:
-        batch, kv_heads, _, head_dim = self.prompt.keys.shape
-        shape = (batch, kv_heads, _generated_capacity(self.window, num_beams, steps), head_dim)
-        dtype = self.prompt.keys.dtype
+    def _with_generated(self, rows: int, capacity: int) -> Self:
+        (_, kv_heads, _, head_dim), dtype = self.prompt.keys.shape, self.prompt.keys.dtype
+        shape = (rows, kv_heads, capacity, head_dim)
         return self.replace(generated=Stored(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)))
+
+    def fork(self, num_beams: int, steps: int) -> Self:
+        return self._with_generated(len(self.prompt.keys), _generated_capacity(self.window, num_beams, steps))
+
+    def split(self, count: int, steps: int) -> Self:
+        return self._with_generated(len(self.prompt.keys) * count, _generated_capacity(self.window, 1, steps))
 
     def follow(self, parents: Int[Array, "batch beams"]) -> Self:
         return self
 
     def extend(self, new: Stored, placement: Placement) -> tuple[Self, list[Keys]]:
         """Writes the new keys and values, and returns all that their queries may read."""
-        if self.generated is not None and placement.generated is not None:
-            generated = self.generated.write(new, placement.slots)
-            parts = [self.prompt.at(placement.prompt), generated.at(placement.generated, placement.lineage)]
-            return self.replace(generated=generated), parts
-        prompt = self.prompt.write(new, placement.slots)
-        if placement.fresh is not None:
-            return self.replace(prompt=prompt), [self.prompt.at(placement.prompt), new.at(placement.fresh)]
-        return self.replace(prompt=prompt), [prompt.at(placement.prompt)]
+        if self.generated is None or placement.generated is None:
+            prompt, parts = self.prompt.extend(new, placement, placement.prompt)
+            return self.replace(prompt=prompt), parts
+        new = jax.tree.map(lambda array: regroup(array, len(placement.slots), axis=2), new)
+        generated, parts = self.generated.extend(new, placement, placement.generated)
+        return self.replace(generated=generated), [self.prompt.at(placement.prompt), *parts]

@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from ..configs.masks import MaskFunction, PrefixLM
 from ..configs.models import DecoderConfig
+from . import observed
 from .biases import DenseBias
 from .linear import normal_weight, project
 from .protocol import LayerContext, StateSpec
@@ -117,6 +118,17 @@ class Decoder(Stack):
         """Feeds each row's first `lengths` tokens, from that row's own time step on."""
         return _extend_step(self, states, *self._checked(states, token_ids, lengths))
 
+    def observe_step(
+        self, states: DecoderStates, token_ids: Int[ArrayLike, "batch 1"]
+    ) -> tuple[DecoderStates, Float[Array, "batch 1 vocab"], dict[str, Array]]:
+        """`extend_step` for one token a row, with the scores that attention gave. See `observed.collect`."""
+        checked = self._checked(states, token_ids, None)
+        if checked[0].shape[1] != 1:
+            raise ValueError(f"observe_step takes 1 token a row, got {checked[0].shape[1]}")
+        states, logits = _extend_step(self, states, *checked, observing=True)
+        layers, attention = observed.collect(states.layers)
+        return states.replace(layers=layers), logits, attention
+
     def prefill_states(
         self,
         token_ids: Int[ArrayLike, "batch length"],
@@ -133,7 +145,7 @@ class Decoder(Stack):
         states = self.init_states(len(token_ids), max_sequence_length, **init_options)
         if not token_ids.shape[1]:
             return states
-        if any(cache.looks_ahead for cache in key_value_caches(states.layers)):
+        if states.looks_ahead:
             chunk_size = token_ids.shape[1]
         elif concrete(states.time_step) is not None and (known := concrete(token_ids)) is not None:
             # Outside jit, each width would compile a program of its own.
@@ -185,6 +197,7 @@ class Decoder(Stack):
         token_ids: Int[Array, "batch length"],
         lengths: Int[Array, " batch"],
         faults: Bool[Array, "batch length"],
+        observing: bool = False,
     ) -> tuple[DecoderStates, Float[Array, "batch length dim"]]:
         # For PrefixLM(), the prefix is whatever the first call feeds.
         prefix = jnp.where(states.time_step == 0, lengths, 0)
@@ -192,7 +205,7 @@ class Decoder(Stack):
         tables, placements = {}, {}
         for window, table in states.tables.items():
             tables[window], placements[window] = table.place(tokens)
-        context = LayerContext(tokens=tokens, placements=placements)
+        context = LayerContext(tokens=tokens, placements=placements, observing=observing)
         if states.source is not None:
             context = context.replace(source=states.source.tokens, source_bias=states.source.bias_at(tokens))
         features, layers = self.transform(token_ids, faults, context, states.layers)
@@ -205,9 +218,11 @@ class Decoder(Stack):
         return logits if self.logit_bias is None else logits + self.logit_bias[...][None, None]
 
 
-@jax.jit
-def _extend_step(decoder: Decoder, states: DecoderStates, *tokens: Array) -> tuple[DecoderStates, Array]:
-    states, features = decoder._advance(states, *tokens)
+@functools.partial(jax.jit, static_argnames="observing")
+def _extend_step(
+    decoder: Decoder, states: DecoderStates, token_ids: Array, lengths: Array, faults: Array, observing: bool = False
+) -> tuple[DecoderStates, Array]:
+    states, features = decoder._advance(states, token_ids, lengths, faults, observing)
     return states, decoder._logits(features)
 
 

@@ -66,6 +66,11 @@ class EncoderDecoder(nnx.Module):
     ) -> tuple[DecoderStates, Float[Array, "batch length vocab"]]:
         return self.decoder.extend_step(states, token_ids, **options)
 
+    def observe_step(
+        self, states: DecoderStates, token_ids: Int[ArrayLike, "batch 1"]
+    ) -> tuple[DecoderStates, Float[Array, "batch 1 vocab"], dict[str, Array]]:
+        return self.decoder.observe_step(states, token_ids)
+
 
 Model = Decoder | EncoderDecoder
 _MODULES: dict[type, Any] = {DecoderConfig: Decoder, EncoderConfig: Encoder, EncoderDecoderConfig: EncoderDecoder}

@@ -67,6 +67,15 @@ def attend_paged(queries: Queries, keys: Keys, pattern: Pattern) -> Partial:
             shift,
             (kept * running.total).at[into].add(added * new.total, mode="drop"),
             (kept * running.weighted).at[into].add(added * new.weighted, mode="drop"),
+            None if running.logits is None else running.logits.at[into, pages].set(new.logits, mode="drop"),
         )
 
-    return jax.lax.fori_loop(0, -(-filled.sum() // at_once), absorb, Partial.nothing(queries.vectors.shape))
+    start, size = Partial.nothing(queries.vectors.shape), page_size(keys)
+    if pattern.keep_logits:
+        start = start.replace(logits=jnp.full((batch, count, *queries.vectors.shape[1:-1], size), -jnp.inf))
+    whole = jax.lax.fori_loop(0, -(-filled.sum() // at_once), absorb, start)
+    if whole.logits is None:
+        return whole
+    flat, last = jax.lax.collapse(jnp.moveaxis(whole.logits, 1, -2), -2), (count - 1) * size
+    # The last page was moved back to fit.
+    return whole.replace(logits=jnp.concat([flat[..., :last], flat[..., last - keys.keys.shape[2] :]], axis=-1))

@@ -46,6 +46,7 @@ class LayerContext(struct.PyTreeNode):
         tokens: The position of each input token, and whether it is real (`segment != 0`).
         placements: When stepping, where keys go, by window (0: none).
         source_data: Set only in a full pass; when stepping, layers have kept what they need of it.
+        observing: Attention wraps its new state in `Observed`.
     """
 
     tokens: Tokens
@@ -56,11 +57,13 @@ class LayerContext(struct.PyTreeNode):
     source_data: Float[Array, "batch source dim"] | None = None
     source_bias: DenseBias | None = None
     dropout_key: PRNGKeyArray | None = None
+    observing: bool = struct.field(pytree_node=False, default=False)
 
     @property
     def searching(self) -> bool:
-        """Whether the rows are beams, taking one step."""
-        return any(placement.lineage is not None for placement in self.placements.values())
+        """Whether the rows are beams or samples, taking one step."""
+        forked = any(placement.generated is not None for placement in self.placements.values())
+        return forked and self.tokens.position.shape[1] == 1
 
     def fold_in(self, index: int) -> Self:
         """The context of the `index`th user of dropout."""

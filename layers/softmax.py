@@ -25,12 +25,18 @@ class Queries(struct.PyTreeNode):
 
 
 class Keys(struct.PyTreeNode):
-    """Keys and values. Under beam search, `lineage` says which of them are each query's ancestors."""
+    """Keys and values.
+
+    Attributes:
+        lineage: Under beam search, which of them are each query's ancestors.
+        growing: They are still being written, so many slots may be empty.
+    """
 
     keys: Float[Array, "batch kv_heads source head_dim"]
     values: Float[Array, "batch kv_heads source head_dim"]
     tokens: Tokens
     lineage: Bool[Array, "batch target source"] | None = None
+    growing: bool = struct.field(pytree_node=False, default=False)
 
 
 class Pattern(struct.PyTreeNode):
@@ -40,6 +46,7 @@ class Pattern(struct.PyTreeNode):
     bias: Bias | None = None
     dropout_rate: float = struct.field(pytree_node=False, default=0.0)
     dropout_key: PRNGKeyArray | None = None
+    keep_logits: bool = struct.field(pytree_node=False, default=False)
 
 
 class Partial(struct.PyTreeNode):
@@ -48,6 +55,7 @@ class Partial(struct.PyTreeNode):
     shift: Float[Array, "batch kv_heads group target 1"]
     total: Float[Array, "batch kv_heads group target 1"]
     weighted: Float[Array, "batch kv_heads group target head_dim"]
+    logits: Float[Array, "batch kv_heads group target source"] | None = None
 
     @classmethod
     def nothing(cls, shape: tuple[int, ...]) -> Self:
@@ -62,6 +70,9 @@ class Partial(struct.PyTreeNode):
             shift=shift,
             total=ours * self.total + theirs * other.total,
             weighted=ours * self.weighted + theirs * other.weighted,
+            logits=None
+            if self.logits is None or other.logits is None
+            else jnp.concat([self.logits, other.logits], axis=-1),
         )
 
     def output(self) -> Float[Array, "batch kv_heads group target head_dim"]:
@@ -106,4 +117,5 @@ def attend_densely(
     weighted = jnp.matmul(
         kept.reshape(batch, kv_heads, group * target, source), keys.values, preferred_element_type=jnp.float32
     )
-    return Partial(shift, weights.sum(axis=-1, keepdims=True), weighted.reshape(queries.vectors.shape))
+    total = weights.sum(axis=-1, keepdims=True)
+    return Partial(shift, total, weighted.reshape(queries.vectors.shape), logits if pattern.keep_logits else None)

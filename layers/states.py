@@ -59,6 +59,11 @@ class DecoderStates(struct.PyTreeNode):
     layers: tuple[Any, ...]
     source: Source | None
 
+    @property
+    def looks_ahead(self) -> bool:
+        """Whether tokens that are fed together can see later ones."""
+        return any(cache.looks_ahead for cache in key_value_caches(self.layers))
+
     def room(self, wanted: Int[Array, " rows"], held: Int[Array, " rows"]) -> Int[Array, " rows"]:
         """How many of the wanted steps each row can take. A search asks this before it starts."""
         if held.shape != self.time_step.shape:
@@ -87,7 +92,7 @@ class DecoderStates(struct.PyTreeNode):
     def _lost(self, count: Int[Array, " rows"]) -> Bool[Array, " rows"]:
         faults = jnp.zeros(count.shape, bool)
         for table in self.tables.values():
-            if table.lineage is None:
+            if table.generated is None:
                 lost = ~table.holds(self.time_step, count)
                 message = "row {row} cannot go on from time step {value}: its cache is full or lacks the keys before it"
                 refuse(lost, message, self.time_step)

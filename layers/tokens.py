@@ -28,6 +28,14 @@ def row_lengths(lengths: Int[ArrayLike, " batch"] | None, batch: int, width: int
     return lengths.astype(jnp.int32)
 
 
+def regroup(array: Array, batch: int, axis: int) -> Array:
+    """Moves tokens between the leading axis and `axis`: an input's rows stand side by side there, or apart."""
+    if len(array) == batch:
+        return array
+    array = jnp.moveaxis(array, axis, 1)
+    return jnp.moveaxis(array.reshape(batch, -1, *array.shape[2:]), 1, axis)
+
+
 def _rank_in_segment(
     segment: Int[Array, "batch length"], index: Int[Array, "batch length"]
 ) -> Int[Array, "batch length"]:

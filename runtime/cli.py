@@ -41,8 +41,18 @@ _SEARCH_FLAGS = {
     "begin_suppress_tokens": "Ids that are not generated first.",
     "forced_bos_token_id": "The first token; none turns it off.",
     "forced_eos_token_id": "The last token at the length limit; none turns it off.",
-    "do_sample": "false turns off a checkpoint's sampling, which decodax does not implement.",
+    "stop_sequences": "Id sequences that end an output, such as [[5],[6,7]].",
+    "presence_penalty": "Is taken off the score of each token that has been generated.",
+    "frequency_penalty": "Is taken off once for each time.",
+    "logit_bias": "Pairs of an id and an amount to add, such as [[5,-2.0]].",
+    "temperature": "Divides the scores when sampling; 0 is greedy.",
+    "top_k": "Samples among this many tokens.",
+    "top_p": "Samples among the top tokens whose probabilities reach this sum.",
+    "min_p": "Samples among tokens with at least this share of the top probability.",
+    "seed": "Makes sampling repeatable.",
 }
+# Arguments of `Generator`'s methods, and what has no spelling as text.
+_NOT_OPTIONS = ("self", "inputs", "item", "config", "decoder_prefixes", "key", "progress", "processors")
 
 
 def _flags() -> flags.FlagValues:
@@ -60,6 +70,9 @@ def _flags() -> flags.FlagValues:
     flags.DEFINE_enum("dtype", "float32", ["float32", "bfloat16", "float16"], "Of the weights in memory.", **into)
     flags.DEFINE_string("revision", None, "A branch, tag or commit on the hub.", **into)
     flags.DEFINE_integer("slots", None, "How many inputs decode at once.", lower_bound=1, **into)
+    flags.DEFINE_bool("do_sample", None, "Draw tokens at random.", **into)
+    flags.DEFINE_bool("output_metrics", None, "Add each step's uncertainty to jsonl.", **into)
+    flags.DEFINE_multi_string("stop_strings", None, "Text that ends an output. Repeat the flag for several.", **into)
     flags.DEFINE_multi_string("option", [], "NAME=VALUE for any other search option.", **into)
     for name, meaning in _SEARCH_FLAGS.items():
         flags.DEFINE_string(name, None, meaning, **into)
@@ -101,11 +114,19 @@ def _load(model: str, values: flags.FlagValues) -> Any:
     return generator
 
 
+def _plain(value: Any) -> Any:
+    """A result, or a part of one, without the fields that were not asked for."""
+    if dataclasses.is_dataclass(value):
+        return {name: _plain(part) for name, part in vars(value).items() if part is not None}
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    # JSON has no -inf, which an empty slot scores.
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
 def _format(text: str, results: Sequence[Any], form: str, one_line: bool, count: int) -> str:
     if form == "jsonl":
-        # JSON has no -inf, which an empty slot scores.
-        rows = [dataclasses.asdict(one) | ({} if math.isfinite(one.score) else {"score": None}) for one in results]
-        return json.dumps({"input": text, "results": rows}, ensure_ascii=False) + "\n"
+        return json.dumps({"input": text, "results": [_plain(one) for one in results]}, ensure_ascii=False) + "\n"
     texts = [result.text for result in results] or [""] * count
     if one_line:
         texts = [text.replace("\\", "\\\\").replace("\n", "\\n").replace("\r", "\\r") for text in texts]
@@ -127,30 +148,49 @@ def _report(results: Sequence[Sequence[Any]]) -> int:
     return int("nan" in reasons)
 
 
+def _options(values: flags.FlagValues) -> dict[str, Any]:
+    options = {name: _value(getattr(values, name)) for name in _SEARCH_FLAGS if values[name].present}
+    options |= {
+        name: values[name].value for name in ("do_sample", "output_metrics", "stop_strings") if values[name].present
+    }
+    for option in values.option:
+        name, equals, value = option.partition("=")
+        if not equals or name in (*values, *_NOT_OPTIONS):
+            raise ValueError(
+                f"--option takes NAME=VALUE for a search option that has no flag of its own, got {option!r}"
+            )
+        options[name] = _value(value)
+    for name in ("output_metrics", "output_attentions"):
+        if options.get(name) and values.format != "jsonl":
+            raise ValueError(f"text output cannot show {name}; add --format=jsonl")
+    return options | {"truncate": values.truncate}
+
+
+def _stream(generator: Any, prompt: Any, decoder_prefix: str | None, options: dict[str, Any]) -> list[Any]:
+    pieces = generator.stream(prompt, decoder_prefix=decoder_prefix, **options)
+    for piece in pieces:
+        print(piece, end="", flush=True)
+    print()
+    return pieces.results
+
+
 def _generate(model: str, texts: list[str], values: flags.FlagValues) -> int:
     if texts and values.input:
         raise ValueError("give either TEXT arguments or --input, not both")
     if values.output and (os.path.isdir(values.output) or not pathlib.Path(values.output).parent.is_dir()):
         raise ValueError(f"--output={values.output} is not a file in an existing folder")
-    options = {name: _value(getattr(values, name)) for name in _SEARCH_FLAGS if values[name].present}
-    for option in values.option:
-        name, equals, value = option.partition("=")
-        if not equals or name in (*values, "inputs", "config", "decoder_prefixes", "processors", "progress"):
-            raise ValueError(
-                f"--option takes NAME=VALUE for a search option that has no flag of its own, got {option!r}"
-            )
-        options[name] = _value(value)
-    lines = texts or _lines(values.input)
+    options, lines = _options(values), texts or _lines(values.input)
     # A blank line of a file gives a blank line, so that the output stays aligned with it.
     used = [index for index, line in enumerate(lines) if texts or line.strip()]
     prompts: list[Any] = [values.prefix + lines[index] for index in used]
     if values.chat:
         prompts = [[{"role": "user", "content": prompt}] for prompt in prompts]
     generator, forced = _load(model, values), [values.decoder_prefix] * len(used)
+    single = len(lines) == len(used) == 1 and (generator.defaults | options).get("num_return_sequences") in (None, 1)
     try:
-        results = generator.generate(
-            prompts, decoder_prefixes=forced, truncate=values.truncate, slots=values.slots, **options
-        )
+        if single and sys.stdout.isatty() and values.format == "text" and not values.output:
+            return _report([_stream(generator, prompts[0], values.decoder_prefix, options)])
+        results = generator.generate(prompts, decoder_prefixes=forced, slots=values.slots, **options)
     except ValueError as error:
         unit = "text" if texts else "line"
         message = re.sub(r"\binput (\d+)", lambda match: f"{unit} {used[int(match[1])] + 1}", str(error), count=1)

@@ -1,27 +1,27 @@
 """Text in, text out."""
 
 import copy
-import dataclasses
+import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
-import jax
+import numpy as np
 import tokenizers
 import tqdm
 from jax.typing import DTypeLike
 
-from ..configs import options as search_options
 from ..configs.search import Search
-from ..decoding.hypotheses import Hypotheses
-from ..decoding.plan import Plan, most_steps, split
 from ..layers.decoder import Decoder
-from ..layers.models import EncoderDecoder, Model, decoder_of
+from ..layers.models import EncoderDecoder, Model
 from ..pretrained import checkpoint
-from . import scheduler
-from .inputs import InputReader, as_batch
-from .results import Result
-from .shapes import Request, bucket
+from . import scheduler, scoring
+from .inputs import as_batch
+from .planner import Planner
+from .results import Result, results_of, text_of
+from .streaming import TextStream
+
+_Item = TypeVar("_Item")
 
 
 class Generator:
@@ -64,17 +64,21 @@ class Generator:
         *,
         decoder_prefixes: Sequence[str | Sequence[int] | None] | None = None,
         truncate: bool = False,
+        seed: int | None = None,
+        key: Any = None,
         slots: int | None = None,
         progress: bool | None = None,
         **options: Any,
     ) -> list[list[Result]]:
-        """The results of each input, in input order and best first.
+        """The results of each input, in input order: beams best first, and samples in the order drawn.
 
         Args:
             inputs: Texts, lists of token ids, or conversations (lists of `{"role": ..., "content": ...}`).
-            config: A `BeamSearch` or `Greedy`, or one for each input. Its unset fields come from the defaults.
+            config: A `BeamSearch`, `Sampling` or `Greedy`, or one for each input. Unset fields come from the defaults.
             decoder_prefixes: For each input, what its output must continue. Results do not repeat it.
             truncate: Cuts an input that exceeds the model's positions: a source loses its end, a prompt its start.
+            seed: Each input's samples follow from it and the input's index. With no seed or key, calls differ.
+            key: In place of `seed`, a JAX key, or one for each input.
             slots: How many inputs decode at once. The default suits the device and its memory.
             progress: Shows a bar; by default, only on a terminal.
             **options: Search fields by transformers' names. They win over `config` and the defaults.
@@ -82,15 +86,59 @@ class Generator:
         if slots is not None and (not isinstance(slots, int) or slots < 1):
             raise ValueError(f"slots must be an integer of at least 1, got {slots!r}")
         items = as_batch(inputs)
-        configs = self._configs(config, options, len(items))
-        if not items:
-            return []
-        plan, requests = self._requests(items, configs, decoder_prefixes, truncate, options)
+        plan, requests = self._planner().searches(items, config, options, decoder_prefixes, truncate, seed, key)
         results: list[list[Result]] = [[] for _ in items]
-        finished = scheduler.decode(self.model, plan, requests, slots)
-        hidden = None if progress is None else not progress
-        for index, found in tqdm.tqdm(finished, total=len(items), unit="input", leave=False, disable=hidden):
-            results[index] = self._results(found)
+        for index, found in _progress(scheduler.decode(self.model, plan, requests, slots), len(items), progress):
+            results[index] = results_of(found, requests[index], self.tokenizer)
+        return results
+
+    def stream(
+        self,
+        item: Any,
+        config: Search | None = None,
+        *,
+        decoder_prefix: str | Sequence[int] | None = None,
+        truncate: bool = False,
+        seed: int | None = None,
+        key: Any = None,
+        **options: Any,
+    ) -> TextStream:
+        """An iterator over pieces of one input's text. Beams give what all their hypotheses agree on.
+
+        The arguments are those of `generate`.
+        """
+        if len(items := as_batch(item)) != 1:
+            raise ValueError(f"stream takes one input, got {len(items)}")
+        if self.tokenizer is None:
+            raise ValueError("stream gives text, but there is no tokenizer")
+        plan, [request] = self._planner().searches(items, config, options, [decoder_prefix], truncate, seed, key)
+        if plan.num_results > 1 and not plan.is_beam_search:
+            raise ValueError(f"stream follows one sample, got num_return_sequences={plan.num_results}")
+        return TextStream(self.model, self.tokenizer, plan, request)
+
+    def score(
+        self, inputs: str | Iterable[Any], continuations: str | Iterable[Any], *, progress: bool | None = None
+    ) -> list[list[Result]]:
+        """The teacher-forced log-probs of each input's continuations, in the order given.
+
+        Args:
+            inputs: As for `generate`.
+            continuations: For each input, a text, a list of token ids, or a list of several. For an encoder-decoder,
+                a text gets the tokenizer's special tokens, EOS among them.
+        """
+        requests, wanted = self._planner().scores(as_batch(inputs), as_batch(continuations))
+        results, eos = [[] for _ in requests], np.ravel(self.defaults.get("eos_token_id")).tolist()
+        for index, found in _progress(scoring.log_probs(self.model, requests, wanted), len(requests), progress):
+            for tokens, log_probs in zip(wanted[index], found, strict=True):
+                total = math.fsum(log_probs)
+                result = Result(
+                    text=text_of(tokens, self.tokenizer),
+                    tokens=tokens,
+                    score=total,
+                    token_log_probs=log_probs,
+                    finish_reason="nan" if math.isnan(total) else "eos" if tokens and tokens[-1] in eos else "length",
+                )
+                results[index].append(result)
         return results
 
     def save(self, folder: str | os.PathLike[str]) -> None:
@@ -104,60 +152,12 @@ class Generator:
         )
         checkpoint.write(whole, folder)
 
-    def _configs(self, config: Any, options: Mapping[str, Any], count: int) -> list[Search]:
-        given = list(config) if isinstance(config, list | tuple) else [config]
-        if not all(isinstance(one, Search | None) for one in given):
-            raise TypeError(f"config must be a BeamSearch, a Greedy or a list of them, got {config!r:.80}")
-        if isinstance(config, list | tuple) and len(given) != count:
-            raise ValueError(f"there are {len(given)} configs for {count} inputs")
-        resolved = {one: search_options.resolve(self.defaults, one, options) for one in set(given)}
-        for one in resolved.values():
-            one.check_ids(decoder_of(self.model).config.vocab_size)
-        return [resolved[one] for one in given] * (1 if len(given) == count else count)
+    def _planner(self) -> Planner:
+        return Planner(self.model.config, self.tokenizer, self.defaults, self.tokenizer_config)
 
-    def _requests(
-        self, items: list[Any], configs: list[Search], prefixes: Any, truncate: bool, options: Mapping[str, Any]
-    ) -> tuple[Plan, list[Request]]:
-        prefixes = [None] * len(items) if prefixes is None else prefixes
-        if isinstance(prefixes, str) or len(prefixes) != len(items):
-            raise ValueError(f"decoder_prefixes must be a list with one entry for each of the {len(items)} inputs")
-        unused = "bos_token_id" if isinstance(self.model, EncoderDecoder) else "decoder_start_token_id"
-        if options.get(unused) is not None:
-            raise ValueError(f"{unused} has no effect on a model of type {type(self.model).__name__}")
-        reader = InputReader(
-            config=self.model.config,
-            tokenizer=self.tokenizer,
-            tokenizer_config=self.tokenizer_config,
-            start_tokens={name: options.get(name, self.defaults.get(name)) for name in search_options.START_TOKENS},
-            truncate=truncate,
-        )
-        plan, settings = split(configs)
-        requests, steps = [], 0
-        for index, (item, forced, config) in enumerate(zip(items, prefixes, configs, strict=True)):
-            source, prefix = reader.read(index, item, forced, config)
-            if (wanted := most_steps(config, len(prefix))) < 1:
-                raise ValueError(
-                    f"input {index} starts with {len(prefix)} tokens, which fill max_length={config.max_length}; "
-                    "pass max_new_tokens"
-                )
-            steps = max(steps, min(wanted, decoder_of(self.model).config.max_positions or wanted))
-            row = jax.tree.map(lambda array, index=index: array[index : index + 1], settings)
-            requests.append(Request(index=index, source=source, prefix=prefix, settings=row))
-        return dataclasses.replace(plan, steps=bucket(steps, 8, fine_from=128)), requests
 
-    def _results(self, found: Hypotheses) -> list[Result]:
-        results = []
-        for rank, length in enumerate(found.lengths):
-            tokens = found.tokens[rank, :length].tolist()
-            result = Result(
-                text=None if self.tokenizer is None else self.tokenizer.decode(tokens, skip_special_tokens=True),
-                tokens=tokens,
-                score=float(found.scores[rank]),
-                token_log_probs=found.token_log_probs[rank, :length].tolist(),
-                finish_reason=found.finish_reason[rank],
-            )
-            results.append(result)
-        return results
+def _progress(finished: Iterable[_Item], total: int, shown: bool | None) -> Iterable[_Item]:
+    return tqdm.tqdm(finished, total=total, unit="input", leave=False, disable=None if shown is None else not shown)
 
 
 def load(source: str | os.PathLike[str], *, dtype: DTypeLike = "float32", revision: str | None = None) -> Generator:

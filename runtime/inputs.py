@@ -33,12 +33,11 @@ class InputReader:
     tokenizer: tokenizers.Tokenizer | None
     tokenizer_config: Mapping[str, Any]
     start_tokens: Mapping[str, int | None]
-    truncate: bool
+    truncate: bool | None
 
     def read(self, index: int, item: Any, forced: Any, search: Search) -> tuple[list[int] | None, list[int]]:
         """The encoder's source, if there is an encoder, and the decoder's prefix, which ends with `forced`."""
-        config, name = self.config, f"input {index}"
-        decoder = config.decoder if isinstance(config, EncoderDecoderConfig) else config
+        config, decoder, name = self.config, self.config.decoder, f"input {index}"
         tail = [] if forced is None else self._ids(forced, f"the decoder prefix of {name}", decoder, special=False)
         if not isinstance(config, EncoderDecoderConfig):
             return None, self._prompt(item, tail, name, config, search)
@@ -52,6 +51,21 @@ class InputReader:
         prefix = tail if tail[:1] == start and not isinstance(forced, str) else start + tail
         self._exceeded(len(prefix), f"the decoder prefix of {name}", decoder, None)
         return source, prefix
+
+    def continuations(self, index: int, item: Any, prefix: list[int], given: Any) -> list[list[int]]:
+        """The tokens to score after an input: of one text or id list, or of each in a list of them."""
+        config, decoder, found = self.config, self.config.decoder, []
+        for rank, one in enumerate(as_batch(given) or [[]]):
+            name = f"continuation {rank} of input {index}"
+            # A target ends with EOS, as it did in training.
+            tokens = self._ids(one, name, decoder, special=decoder is not config)
+            if decoder is config and isinstance(item, str) and isinstance(one, str):
+                # Alone, its first word may be tokenised as the start of a text.
+                joined = self._ids(item + one, name, decoder)
+                tokens = joined[len(prefix) :] if joined[: len(prefix)] == prefix else tokens
+            self._exceeded(len(prefix) + len(tokens) - 1, f"{name}, with what precedes it,", decoder, None)
+            found.append(tokens)
+        return found
 
     def _prompt(self, item: Any, tail: list[int], name: str, stack: StackConfig, search: Search) -> list[int]:
         prompt = self._ids(item, name, stack) + tail or self._start("bos_token_id", None, stack)

@@ -10,20 +10,21 @@ from ..decoding.hypotheses import Hypotheses
 from ..decoding.plan import Plan
 from ..layers.models import Model, decoder_of
 from .shapes import Request, groups
-from .stream import Stream, prefilled
+from .slots import Slots
+from .staging import prefilled
 
 # How many requests are read ahead and sorted by length.
 LOOK_AHEAD = 4096
 
 
-def _streams(model: Model, plan: Plan, requests: Iterator[Request], slots: int | None, lanes: int) -> Iterator[Stream]:
-    """A further stream whenever one is asked for and requests are waiting. Those of one group share its queue."""
+def _streams(model: Model, plan: Plan, requests: Iterator[Request], slots: int | None, lanes: int) -> Iterator[Slots]:
+    """Further slots whenever they are asked for and requests are waiting. Those of one group share its queue."""
     decoder = decoder_of(model)
     while window := list(itertools.islice(requests, LOOK_AHEAD)):
         for shape, group in groups(decoder.config, plan, window, slots, lanes):
-            waiting = prefilled(model, plan, shape, group)
+            waiting = prefilled(model, plan.steps, shape, group)
             for first in waiting:
-                yield Stream(decoder, plan, shape.slots, first, waiting)
+                yield Slots(decoder, plan, shape.slots, first, waiting)
 
 
 def decode(
@@ -36,7 +37,7 @@ def decode(
     streams, running = _streams(model, plan, iter(requests), slots, lanes), {}
     with futures.ThreadPoolExecutor(lanes) as pool:
 
-        def launch(stream: Stream) -> None:
+        def launch(stream: Slots) -> None:
             if stream.refill():
                 running[pool.submit(stream.advance)] = stream
 

@@ -8,7 +8,8 @@ import jax
 
 from ..configs.layers import AttentionConfig
 from ..configs.models import DecoderConfig
-from ..decoding.plan import Plan, Settings
+from ..decoding.plan import Plan
+from ..decoding.settings import Settings
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -52,8 +53,10 @@ def _memory() -> int:
 
 
 def _slot_bytes(config: DecoderConfig, plan: Plan, source: int, prompt: int) -> int:
-    """About what one input needs: its keys and values, its lineage and a step's scores."""
-    total = 16 * plan.num_beams * config.vocab_size + plan.num_beams**2 * plan.steps
+    """About what one input needs: its keys and values, its lineage, a step's scores and the notes of every step."""
+    total = 16 * plan.num_beams * config.vocab_size + plan.is_beam_search * plan.num_beams**2 * plan.steps
+    notes = 4 * plan.search.output_metrics + plan.search.output_attentions * (source + prompt + plan.steps)
+    total += 8 * plan.num_beams * plan.steps * config.num_layers * config.num_heads * notes
     for block in map(config.block_at, range(config.num_layers)):
         width, window = config.dim, prompt + plan.steps
         if isinstance(attention := block.attention, AttentionConfig):
@@ -72,8 +75,9 @@ def _shape(config: DecoderConfig, plan: Plan, requests: Sequence[Request], slots
     needed, memory = _slot_bytes(config, plan, source, prompt), _memory()
     if needed > memory:
         raise ValueError(
-            f"{plan.num_beams} beams of up to {plan.steps} tokens after {source + prompt} need {needed / 1e9:.0f} GB, "
-            f"and the device has {memory / 1e9:.0f} GB; lower max_new_tokens or num_beams"
+            f"{plan.num_beams} sequences of up to {plan.steps} tokens after {source + prompt} need "
+            f"{needed / 1e9:.0f} GB, and the device has {memory / 1e9:.0f} GB; lower max_new_tokens or "
+            + ("num_beams" if plan.is_beam_search else "num_return_sequences")
         )
     on_cpu = jax.default_backend() == "cpu"
     if slots is None:

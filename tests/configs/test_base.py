@@ -61,7 +61,7 @@ def test_a_wrong_field_or_value_is_named(changes, message):
         ({"max_length": 9, "max_new_tokens": 3}, "same limit"),
         ({"early_stopping": "always"}, "early_stopping"),
         ({"eos_token_id": -1}, "outside the vocabulary"),
-        ({"bad_words_ids": [[]]}, "empty word"),
+        ({"bad_words_ids": [[]]}, "empty entry"),
     ],
 )
 def test_a_wrong_search_setting_is_named(fields, message):

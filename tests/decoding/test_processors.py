@@ -37,6 +37,14 @@ RULES = [
         {"repetition_penalty": 1.5},
         lambda row, step: [s * (1.5 if s < 0 else 1 / 1.5) if t in row else s for t, s in enumerate(SCORES)],
     ),
+    (
+        {"presence_penalty": 0.5, "frequency_penalty": 2, "logit_bias": {0: 3, 4: -1}},
+        lambda row, step: (
+            SCORES
+            + np.array([3, 0, 0, 0, -1])
+            - [0.5 * (n > 0) + 2 * n for n in map(row[len(row) - step :].count, range(5))]
+        ),
+    ),
     ({"no_repeat_ngram_size": 1}, lambda row, step: banning(*row)),
     ({"no_repeat_ngram_size": 3}, lambda row, step: banning(*repeats(row, 3))),
     ({"no_repeat_ngram_size": 20}, lambda row, step: SCORES),

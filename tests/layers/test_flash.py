@@ -178,7 +178,7 @@ def test_gradients_through_the_kernel_equal_dense_attentions(either_way):
 
     def loss(backend, vectors, key_vectors, values):
         parts = [keys.replace(keys=key_vectors, values=values)]
-        return jnp.sin(attend(queries.replace(vectors=vectors), parts, pattern, backend)).sum()
+        return jnp.sin(attend(queries.replace(vectors=vectors), parts, pattern, backend).output()).sum()
 
     gradients = jax.jit(jax.grad(loss, argnums=(1, 2, 3)), static_argnums=0)
     found, expected = (gradients(backend, queries.vectors, keys.keys, keys.values) for backend in ("pallas", "dense"))

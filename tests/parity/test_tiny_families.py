@@ -2,6 +2,7 @@
 
 import json
 
+import drawing
 import families
 import numpy as np
 import pytest
@@ -180,3 +181,15 @@ def test_the_rope_fields_of_transformers_4_mean_the_same(tmp_path):
 def test_options_mean_what_they_do_in_transformers(options, tmp_path):
     theirs = written("gpt2-untied", tmp_path)
     assert_same_tokens(decodax.load(tmp_path), theirs, max_new_tokens=12, eos_token_id=[0, 1, 2, 3], **options)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_filters_keep_the_tokens_that_transformers_keeps(seed):
+    random = np.random.default_rng(seed)
+    filters = {"temperature": random.uniform(0.8, 2), "top_k": int(random.integers(1, 200))}
+    filters |= {"top_p": random.uniform(0.1, 1), "min_p": random.uniform(0, 0.9)}
+    logits = random.uniform(size=300).astype(np.float32)
+    scores = torch.tensor(logits[None])
+    for kind, value in zip(("Temperature", "TopK", "TopP", "MinP"), filters.values(), strict=True):
+        scores = getattr(transformers, f"{kind}LogitsWarper")(value)(None, scores)
+    assert (drawing.counts(logits, **filters) > 0).tolist() == scores[0].isfinite().tolist()

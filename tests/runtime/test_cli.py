@@ -59,7 +59,9 @@ def test_a_file_or_standard_input_gives_one_line_for_each_of_its_own(run, genera
 
 def test_jsonl_carries_whole_results_and_chat_uses_the_template(run, generator):
     row = json.loads(run("w5", "--format=jsonl", "--chat", "--decoder_prefix=w8")[1])
-    assert row == {"input": "w5", "results": [vars(generator.generate([[3, 5, 4, 8]])[0][0])]}
+    result = generator.generate([[3, 5, 4, 8]])[0][0]
+    fields = ("text", "tokens", "score", "token_log_probs", "finish_reason")
+    assert row == {"input": "w5", "results": [{name: getattr(result, name) for name in fields}]}
 
 
 @pytest.mark.parametrize(
@@ -99,3 +101,31 @@ def test_the_command_keeps_compiled_programs_in_the_users_cache_folder(folder, g
     done = subprocess.run(command, capture_output=True, text=True, env=environment | {"XDG_CACHE_HOME": str(tmp_path)})
     assert done.stdout == lines(generator.generate(TEXTS))
     assert list((tmp_path / "decodax" / "jax").iterdir())
+
+
+def test_sampling_flags_and_metrics_reach_jsonl(run, generator):
+    flags = [
+        "--do_sample",
+        "--seed=3",
+        "--top_p=0.9",
+        "--logit_bias=[[9,3.5]]",
+        "--stop_strings=w9",
+        "--output_metrics",
+    ]
+    [found] = json.loads(run("w5", *flags, "--format=jsonl")[1])["results"]
+    options = {"do_sample": True, "seed": 3, "top_p": 0.9, "logit_bias": {9: 3.5}, "output_metrics": True}
+    [[expected]] = generator.generate("w5", stop_strings="w9", **options)
+    assert (found["tokens"], found["finish_reason"]) == (expected.tokens, "stop")
+    assert found["metrics"]["attention_entropy"] == expected.metrics.attention_entropy.tolist()
+    assert "add --format=jsonl" in run("w5", *flags)[2]
+
+
+def test_a_terminal_gets_the_text_piece_by_piece(run, generator, monkeypatch):
+    shown = []
+    terminal = type(
+        "Terminal", (io.StringIO,), {"isatty": lambda _: True, "flush": lambda s: shown.append(s.getvalue())}
+    )()
+    monkeypatch.setattr(sys, "stdout", terminal)
+    assert run("w5 w6")[0] == 0
+    assert terminal.getvalue() == lines(generator.generate("w5 w6"))
+    assert len(set(shown)) == len(terminal.getvalue().split()) > 1

@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import own_layer
 import pytest
+import scripted
 import tiny
 
 import decodax
@@ -75,7 +76,8 @@ def test_few_programs_serve_all_lengths_and_none_is_added_for_new_weights_or_num
     with jax.log_compiles():
         for length in range(1, 201):
             generator.generate([[5] * length], **options)
-        assert 0 < len(compiled()) <= 5 * 3
+        # Three programs for each of five prompt widths, and one that reads the results.
+    assert 0 < len(compiled()) <= 5 * 3 + 1
         caplog.clear()
         before = generator.generate([[5] * 9], **options)
         generator.model = tiny.randomized(generator.model, seed=1)
@@ -148,9 +150,58 @@ def test_an_empty_prompt_starts_from_bos():
         ([[3]], {"max_new_tokens": 10**12}, "lower max_new_tokens"),
         ([[3]], {"decoder_start_token_id": 3}, "no effect"),
         ([[3]], {"slots": 0}, "slots"),
+        ([[3]], {"seed": 0}, "needs sampling"),
+        ([[3]], {"do_sample": True, "seed": -1}, "seed must be"),
+        ([[3]], {"do_sample": True, "top_p": 1.5}, "at most 1"),
+        ([[3]], {"logit_bias": {32: 1}}, "logit_bias holds 32"),
         ([[3], [4]], {"config": [decodax.Greedy(), decodax.BeamSearch()]}, "may differ only"),
     ],
 )
 def test_bad_inputs_are_refused_by_name(inputs, options, message):
     with pytest.raises(ValueError, match=message):
         decodax.Generator(tiny.model()).generate(inputs, **options)
+
+
+def test_samples_follow_from_the_seed_and_the_index_and_not_from_the_slots():
+    generator, inputs = (
+        decodax.Generator(tiny.model()),
+        [tiny.ids(size, seed=size).tolist() for size in (3, 40, 1, 9, 9)],
+    )
+    config = decodax.Sampling(num_return_sequences=2, max_new_tokens=8, top_p=0.9, eos_token_id=[1, 2, 3])
+
+    def tokens(inputs=inputs, **options):
+        return [[result.tokens for result in ranked] for ranked in generator.generate(inputs, config, **options)]
+
+    seeded = tokens(seed=7)
+    assert seeded == tokens(seed=7, slots=2) == tokens(key=jax.random.key(7)) != tokens(seed=7 + 2**32)
+    assert seeded[3] != seeded[4] and tokens() != tokens()
+    direct = tiny.search(generator.model, inputs, config, key=jax.random.key(7))
+    assert seeded == [scripted.sequences(direct, row) for row in range(5)]
+    keys = jax.random.split(jax.random.key(0), 5)
+    assert tokens(key=keys) == tokens(inputs[::-1], key=keys[::-1])[::-1]
+
+
+def test_no_sampling_setting_compiles(caplog):
+    generator, prompts = (
+        decodax.Generator(tiny.model(), defaults={"do_sample": True, "max_new_tokens": 8}),
+        [[5], [6, 7]],
+    )
+    generator.generate(prompts)
+    changes = {"temperature": 0, "top_k": 5, "top_p": 0.5, "min_p": 0.1, "seed": 3, "logit_bias": {4: 1.0, 5: -1}}
+    changes |= {"presence_penalty": 1, "frequency_penalty": 1, "repetition_penalty": 2, "min_new_tokens": 2}
+    with jax.log_compiles():
+        for name, value in changes.items():
+            generator.generate(prompts, **{name: value})
+        generator.generate(prompts, [decodax.Sampling(top_k=2), decodax.Sampling(temperature=3)])
+    assert not [record for record in caplog.records if record.getMessage().startswith("Compiling")]
+
+
+def test_notes_survive_refills_and_are_cut_to_each_inputs_size():
+    generator, sources = decodax.Generator(tiny.model(tiny.SEQ2SEQ)), [tiny.ids(size).tolist() for size in (2, 9, 5)]
+    config = decodax.BeamSearch(num_beams=2, output_metrics=True, output_attentions=True)
+    configs = [config.override(max_new_tokens=limit) for limit in (3, 8, 5)]
+    for source, config, (result,) in zip(sources, configs, generator.generate(sources, configs, slots=2), strict=True):
+        alone, steps = tiny.search(generator.model, [[0]], config, source_ids=np.array([source])), config.max_new_tokens
+        found = (result.metrics, result.attentions, result.cross_attentions)
+        expected = (alone.metrics, alone.attentions[..., :steps], alone.cross_attentions)
+        jax.tree.map(lambda ours, solo: np.testing.assert_allclose(ours, solo[0, 0], atol=1e-4), found, expected)

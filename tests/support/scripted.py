@@ -1,5 +1,6 @@
 """Models that are tables, and searches over them in plain Python."""
 
+import functools
 import itertools
 import math
 
@@ -26,23 +27,32 @@ def random_table(seed, steps, vocab_size):
     return (logits - np.log(np.exp(logits).sum(-1, keepdims=True))).astype(np.float32)
 
 
-def _search(tables, prefix, lengths, config, loop="lax"):
+def strategy(config, key=None, **options):
+    """The search function for a config, or for a row of them."""
+    first = config[0] if isinstance(config, tuple) else config
+    if isinstance(first, decodax.Sampling):
+        return functools.partial(
+            decodax.sample, config=config, key=jax.random.key(0) if key is None else key, **options
+        )
+    run = decodax.beam_search if isinstance(first, decodax.BeamSearch) else decodax.greedy_search
+    return functools.partial(run, config=config, **options)
+
+
+def _search(tables, prefix, lengths, config, key, tokenizer, loop="lax"):
     def tokens_to_scores(token_ids, cache):
         return tables[cache["row"], cache["step"], token_ids[:, 0]], cache | {"step": cache["step"] + 1}
 
-    first = config[0] if isinstance(config, tuple) else config
-    run = decodax.beam_search if isinstance(first, decodax.BeamSearch) else decodax.greedy_search
     cache = {"row": jnp.arange(len(prefix)), "step": jnp.int32(0)}
-    return run(tokens_to_scores, cache, prefix, lengths=lengths, config=config, loop=loop)
+    return strategy(config, key, tokenizer=tokenizer, loop=loop)(tokens_to_scores, cache, prefix, lengths=lengths)
 
 
-_compiled = jax.jit(_search, static_argnames="config")
+_compiled = jax.jit(_search, static_argnames=("config", "tokenizer"))
 
 
-def search(table, config, prefixes=([0],), loop="lax"):
+def search(table, config, prefixes=([0],), loop="lax", key=None, tokenizer=None):
     """`table` serves every row, or has a leading axis for them."""
     tables = jnp.asarray(np.broadcast_to(table, (len(prefixes), *table.shape[-3:])))
-    arguments = tables, *decodax.pad_prefixes(prefixes), config
+    arguments = tables, *decodax.pad_prefixes(prefixes), config, key, tokenizer
     return jax.device_get(_compiled(*arguments) if loop == "lax" else _search(*arguments, loop))
 
 

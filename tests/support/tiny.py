@@ -4,6 +4,7 @@ import functools
 
 import jax
 import numpy as np
+import scripted
 import tokenizers
 from flax import nnx
 
@@ -49,11 +50,11 @@ def full_pass(module, *arguments, **options):
     return module(*arguments, **options)
 
 
-def search(module, prefixes, config, *, width=None, max_sequence_length=64, **options):
+def search(module, prefixes, config, *, width=None, max_sequence_length=64, key=None, **options):
     prefix, lengths = decodax.pad_prefixes(prefixes, width=width)
     cache = module.prefill_states(prefix, lengths=lengths - 1, max_sequence_length=max_sequence_length, **options)
-    run = decodax.beam_search if isinstance(config, decodax.BeamSearch) else decodax.greedy_search
-    return jax.device_get(run(decodax.make_tokens_to_scores(module), cache, prefix, lengths=lengths, config=config))
+    run = scripted.strategy(config, key)
+    return jax.device_get(run(decodax.make_tokens_to_scores(module), cache, prefix, lengths=lengths))
 
 
 def assert_rescored(hyps, prefixes, logits_of):
@@ -67,6 +68,17 @@ def assert_rescored(hyps, prefixes, logits_of):
             assert tail
             expected = log_probs[row, len(prefix) - 1 + np.arange(len(tail)), tail]
             np.testing.assert_allclose(hyps.token_log_probs[row, rank, : len(tail)], expected, atol=2e-5)
+
+
+@functools.cache
+def byte_tokenizer(*merged):
+    """Each byte is a token, and so is each of `merged`, from id 256 on."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    splitter = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    pieces = [*alphabet, *(splitter.pre_tokenize_str(text)[0][0] for text in merged)]
+    made = tokenizers.Tokenizer(tokenizers.models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    made.pre_tokenizer, made.decoder = splitter, tokenizers.decoders.ByteLevel()
+    return made
 
 
 def tokenizer(closing=False):

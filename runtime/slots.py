@@ -1,0 +1,113 @@
+"""A fixed set of slots that step together, and the compiled programs that fill and run them."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int
+
+from ..decoding import loop
+from ..decoding.hypotheses import EMPTY, Hypotheses
+from ..decoding.plan import Plan
+from ..decoding.scores import make_tokens_to_scores
+from ..decoding.state import SearchState
+from ..layers.decoder import Decoder
+from .staging import Ready, Staged
+
+
+def _per_row(path: Any, leaf: Array) -> Array:
+    if not leaf.ndim:
+        name = jax.tree_util.keystr(path)
+        raise ValueError(f"the state at {name} is a scalar, but rows start at different times; give it a batch axis")
+    return leaf
+
+
+def _repeated(plan: Plan, staged: Staged, row: Int[Array, ""], count: int) -> SearchState:
+    def repeat(path: Any, leaf: Array) -> Array:
+        return jnp.broadcast_to(jax.lax.dynamic_index_in_dim(_per_row(path, leaf), row), (count, *leaf.shape[1:]))
+
+    return jax.tree.map_with_path(_per_row, loop.init(plan, *jax.tree.map_with_path(repeat, staged)))
+
+
+@functools.partial(jax.jit, static_argnames=("plan", "count"))
+def _start(plan: Plan, decoder: Decoder, staged: Staged, row: Int[Array, ""], count: int) -> SearchState:
+    """One staged row in every slot."""
+    return loop.with_notes(plan, make_tokens_to_scores(decoder, attention=True), _repeated(plan, staged, row, count))
+
+
+@functools.partial(jax.jit, static_argnames="plan", donate_argnames="state")
+def _refill(plan: Plan, state: SearchState, slot: Int[Array, ""], staged: Staged, row: Int[Array, ""]) -> SearchState:
+    """Overwrites a slot, since a weight of 0 would not hide a stale NaN. Notes are only read once rewritten."""
+
+    def write(old: Array, new: Array) -> Array:
+        return jax.lax.dynamic_update_slice_in_dim(old, new, slot * len(new), 0, allow_negative_indices=False)
+
+    return jax.tree.map(write, state.replace(notes=None), _repeated(plan, staged, row, 1)).replace(notes=state.notes)
+
+
+@functools.partial(jax.jit, static_argnames="plan", donate_argnames="state")
+def _advance(
+    plan: Plan, decoder: Decoder, state: SearchState, busy: Bool[Array, " slots"], once: Bool[Array, ""]
+) -> SearchState:
+    """Steps until a busy slot's row is done, or only `once`."""
+    step, before = make_tokens_to_scores(decoder, attention=plan.observes), state.step
+
+    def going(state: SearchState) -> Array:
+        return ~(busy & (state.done | (once & (state.step > before)))).any()
+
+    return jax.lax.while_loop(going, functools.partial(loop.step, plan, step), state.replace(done=state.done | ~busy))
+
+
+@functools.partial(jax.jit, static_argnames="plan")
+def _found(plan: Plan, state: SearchState, slot: Int[Array, ""]) -> Hypotheses:
+    row = jax.tree.map(lambda leaf: jax.lax.dynamic_index_in_dim(leaf, slot), state)
+    return jax.tree.map(lambda leaf: leaf[0], loop.finish(plan, row))
+
+
+class Slots:
+    """Decodes `first`, and whatever it finds in `waiting` when it has free slots."""
+
+    def __init__(self, decoder: Decoder, plan: Plan, count: int, first: Ready, waiting: Iterator[Ready]) -> None:
+        self._decoder, self._plan, self._count, self._waiting = decoder, plan, count, waiting
+        self._state, self._busy = _start(plan, decoder, *first[1:], count), {0: first[0]}
+        # Compiled here, because `advance` may run on another thread, which JAX's context managers do not reach.
+        self._advance = _advance.lower(plan, decoder, self._state, self._busy_slots(), np.False_).compile()
+        self._found = _found.lower(plan, self._record(), np.int32(0)).compile()
+
+    def _busy_slots(self) -> Bool[np.ndarray, " slots"]:
+        return np.isin(np.arange(self._count), list(self._busy))
+
+    def _record(self) -> SearchState:
+        return self._state.replace(cache=None, processor_state=None, history=None)
+
+    def refill(self) -> bool:
+        """Whether there is anything left to decode."""
+        free = [slot for slot in range(self._count) if slot not in self._busy]
+        for slot, (index, *row) in zip(free, self._waiting, strict=False):
+            self._state, self._busy[slot] = _refill(self._plan, self._state, np.int32(slot), *row), index
+        return bool(self._busy)
+
+    def advance(self, once: bool = False) -> list[tuple[int, Hypotheses]]:
+        """The next requests to finish, by index. With `once`, it takes one step, and there may be none."""
+        self._state = self._advance(self._decoder, self._state, self._busy_slots(), np.bool_(once))
+        done = np.array(self._state.done)
+        found = {slot: self._found(self._record(), np.int32(slot)) for slot in self._busy if done[slot]}
+        return [(self._busy.pop(slot), row) for slot, row in jax.device_get(found).items()]
+
+    def agreed(self, slot: int) -> list[int]:
+        """The tokens that start each of a row's live beams and best finished sequences, and so its every result."""
+        state = self._state
+        history, sums, start, step = (
+            np.array(a)[slot] for a in (state.history, state.sums, state.prefix_length, state.step)
+        )
+        rows = history[sums > -np.inf, start : start + step].tolist()
+        if (np.array(state.finished.reason)[slot] != EMPTY).any():
+            found = jax.device_get(self._found(self._record(), np.int32(slot)))
+            rows += [
+                tokens[:length].tolist() for tokens, length in zip(found.tokens, found.lengths, strict=True) if length
+            ]
+        return [column[0] for column in itertools.takewhile(lambda ids: len(set(ids)) == 1, zip(*rows, strict=False))]

@@ -1,0 +1,37 @@
+"""One input's text, piece by piece as it is decoded."""
+
+from collections.abc import Iterator
+
+import tokenizers
+
+from ..decoding.plan import Plan
+from ..layers.models import Model, decoder_of
+from .results import Result, results_of, text_of
+from .shapes import Request, groups
+from .slots import Slots
+from .staging import prefilled
+
+
+class TextStream(Iterator[str]):
+    """Pieces that join into the best result's text. After the last, `results` holds what `generate` would give."""
+
+    def __init__(self, model: Model, tokenizer: tokenizers.Tokenizer, plan: Plan, request: Request) -> None:
+        [(shape, _)] = groups(model.config.decoder, plan, [request], slots=1, lanes=1)
+        waiting = prefilled(model, plan.steps, shape, [request])
+        self._slots = Slots(decoder_of(model), plan, 1, next(waiting), waiting)
+        self._tokenizer, self._request, self._sent = tokenizer, request, 0
+        self.results: list[Result] = []
+
+    def _text(self) -> str:
+        if finished := self._slots.advance(once=True):
+            self.results = results_of(finished[0][1], self._request, self._tokenizer)
+            return self.results[0].text or ""
+        # The first bytes of a character decode as U+FFFD.
+        return (text_of(self._slots.agreed(0), self._tokenizer) or "").rstrip("\ufffd")
+
+    def __next__(self) -> str:
+        while not self.results:
+            if piece := self._text()[self._sent :]:
+                self._sent += len(piece)
+                return piece
+        raise StopIteration
