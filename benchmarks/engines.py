@@ -18,7 +18,7 @@ def load_decodax(model: str, options: dict[str, Any]) -> Engine:
     import decodax
 
     generator = decodax.load(model, dtype="float32")
-    return lambda rows: [list(results[0].tokens) for results in generator.generate(rows, **options)]
+    return lambda rows: [result.tokens for results in generator.generate(rows, **options) for result in results]
 
 
 def load_reference(model: str) -> Any:
@@ -48,9 +48,9 @@ def load_transformers(model: str, options: dict[str, Any], batch_size: int) -> E
             batch = [torch.tensor(rows[index]) for index in indices]
             ids, mask = pad(batch), pad([torch.ones_like(row) for row in batch])
             generated = reference.generate(ids, attention_mask=mask, **options)[:, 1 if seq2seq else ids.shape[1] :]
-            for index, row in zip(indices, generated.tolist(), strict=True):
-                outputs[index] = row[: row.index(eos) + 1] if eos in row else row
-        return [outputs[index] for index in range(len(rows))]
+            for index, found in zip(indices, generated.unflatten(0, (len(indices), -1)).tolist(), strict=True):
+                outputs[index] = [row[: row.index(eos) + 1] if eos in row else row for row in found]
+        return [row for index in range(len(rows)) for row in outputs[index]]
 
     return run
 
@@ -87,13 +87,16 @@ def load_ctranslate2(model: str, options: dict[str, Any], streams: int, batch_si
         # With `max_batch_size`, CTranslate2 sorts by length and hands the batches to its streams.
         size = min(batch_size, -(-len(rows) // streams))
         common = {"beam_size": options["num_beams"], "max_batch_size": size, "return_end_token": True}
+        if options.get("do_sample"):
+            common |= {"sampling_topk": options["top_k"], "sampling_topp": options["top_p"]}
+            common["num_hypotheses"] = options["num_return_sequences"]
         if seq2seq:
             results = engine.translate_batch(batch, min_decoding_length=shortest, max_decoding_length=longest, **common)
             return [[ids[word] for word in result.hypotheses[0]] for result in results]
         results = engine.generate_batch(
             batch, min_length=shortest, max_length=longest, include_prompt_in_result=False, **common
         )
-        return [result.sequences_ids[0] for result in results]
+        return [row for result in results for row in result.sequences_ids]
 
     return run
 

@@ -93,9 +93,11 @@ def measure(name: str, arguments: argparse.Namespace) -> None:
     for worker in workers:
         worker.close()
         ratio = statistics.median(theirs / ours for theirs, ours in zip(worker.times, first.times, strict=False))
-        equal = sum(a == b for a, b in zip(worker.last["outputs"], first.last["outputs"], strict=True))
+        # Samples can agree only in their lengths.
+        compared, outputs = len if workload.options.get("do_sample") else list, worker.last["outputs"]
+        equal = sum(compared(a) == compared(b) for a, b in zip(outputs, first.last["outputs"], strict=True))
         print(
-            f"| {name} | {worker.name} | {statistics.median(worker.times):.2f} | {ratio:.2f} | {equal}/{len(inputs)} "
+            f"| {name} | {worker.name} | {statistics.median(worker.times):.2f} | {ratio:.2f} | {equal}/{len(outputs)} "
             f"| {worker.cold:.1f} | {worker.last['peak_bytes'] / 1e9:.1f} | {worker.setting or ''} |",
             flush=True,
         )

@@ -54,11 +54,14 @@ def _fixed(num_beams: int, length: int, **options: Any) -> dict[str, Any]:
 _TRANSLATION = {"num_beams": 4, "max_new_tokens": 128, "early_stopping": True}
 # CTranslate2 cannot force tokens, so BART's own processors are off for every engine.
 _PLAIN_BART = {"no_repeat_ngram_size": 0, "forced_bos_token_id": None, "forced_eos_token_id": None}
+_NUCLEUS = {"do_sample": True, "num_return_sequences": 8, "top_p": 0.9, "top_k": 0}
 
 WORKLOADS = {
     "translate": Workload(model=T5, count=250, options=_TRANSLATION),
     "translate-one": Workload(model=T5, count=16, options=_TRANSLATION, one_call_each=True),
     "summarise": Workload(model=BART, count=4, input_length=512, options=_fixed(4, 64, **_PLAIN_BART)),
     "long-prompt": Workload(model=SMOL, count=2, input_length=512, options=_fixed(8, 64)),
+    "wide": Workload(model=SMOL, count=2, input_length=512, options=_fixed(64, 8)),
+    "best-of-n": Workload(model=GPT2, count=4, input_length=128, options=_fixed(1, 64, **_NUCLEUS)),
     "greedy-one": Workload(model=GPT2, count=1, input_length=32, options=_fixed(1, 64)),
 }

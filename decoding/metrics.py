@@ -80,5 +80,5 @@ def attention_weights(extras: Any, width: int) -> tuple[Array | None, Array | No
         raise ValueError("output_attentions needs tokens_to_scores to return {'attention_logits': ...} third")
     own, cross = jax.tree.map(lambda logits: jnp.exp(_log_softmax(logits)), (own, cross))
     if own is not None and (positions := shown(extras, "attention_positions")) is not None:
-        own = jax.vmap(jax.vmap(lambda *layer: _by_position(*layer, width)))(own, positions)
+        own = jax.vmap(jax.vmap(lambda weights, at: _by_position(weights, at, width)))(own, positions)
     return own, cross

@@ -57,10 +57,10 @@ class Settings(struct.PyTreeNode):
 
     def with_key(self, key: Any) -> Self:
         """Takes a JAX key for each row, or one from which each derives its own by its index."""
-        rows = len(self.max_length)
+        rows, keys = len(self.max_length), key
         try:
             keys = jnp.stack(key) if isinstance(key, list | tuple) else key
-            data = keys if isinstance(keys, np.ndarray) and keys.dtype == np.uint32 else jax.random.key_data(keys)
+            data: Any = keys if isinstance(keys, np.ndarray) and keys.dtype == np.uint32 else jax.random.key_data(keys)
         except (TypeError, ValueError):
             data = np.zeros(())
         if not data.ndim or data.shape[:-1] not in ((), (rows,)):

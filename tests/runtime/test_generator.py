@@ -77,7 +77,7 @@ def test_few_programs_serve_all_lengths_and_none_is_added_for_new_weights_or_num
         for length in range(1, 201):
             generator.generate([[5] * length], **options)
         # Three programs for each of five prompt widths, and one that reads the results.
-    assert 0 < len(compiled()) <= 5 * 3 + 1
+        assert 0 < len(compiled()) <= 5 * 3 + 1
         caplog.clear()
         before = generator.generate([[5] * 9], **options)
         generator.model = tiny.randomized(generator.model, seed=1)
