@@ -116,9 +116,9 @@ def _listed(names: Iterable[str]) -> str:
 
 def _resolve_ties(config: ModelConfig, family: Family, stored: dict[str, str], weights: Weights) -> ModelConfig:
     """Leaves one name in `stored` for each shared table, and unties a head that is stored with other values."""
-    stack = "decoder." if hasattr(config, "decoder") else ""
+    stack = "decoder." if isinstance(config, EncoderDecoderConfig) else ""
     embedding, head = str(family.tensors[f"{stack}embedding"]), str(family.tensors[f"{stack}head"])
-    tied = (config.decoder if isinstance(config, EncoderDecoderConfig) else config).tie_embeddings
+    tied = config.decoder.tie_embeddings
     for name in (*family.embedding_copies, *([head] if tied else [])):
         if name not in stored:
             continue
