@@ -46,6 +46,8 @@ from .decoding.search import greedy_search as greedy_search
 from .decoding.search import sample as sample
 from .layers.decoder import Decoder as Decoder
 from .layers.encoder import Encoder as Encoder
+from .layers.loss import shift_targets as shift_targets
+from .layers.loss import teacher_forced_loss as teacher_forced_loss
 from .layers.masks import dense_mask as dense_mask
 from .layers.masks import expand_padding as expand_padding
 from .layers.masks import mask_to_bias as mask_to_bias
@@ -59,6 +61,8 @@ from .layers.protocol import build_layer as build_layer
 from .layers.states import DecoderStates as DecoderStates
 from .layers.tokens import Tokens as Tokens
 from .runtime.calibration import calibrate_entropy as calibrate_entropy
+from .runtime.evaluator import Evaluation as Evaluation
+from .runtime.evaluator import Evaluator as Evaluator
 from .runtime.generator import Generator as Generator
 from .runtime.generator import load as load
 from .runtime.results import Result as Result

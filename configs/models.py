@@ -86,6 +86,10 @@ class DecoderConfig(StackConfig):
     output_scale: float = 1.0
     logit_bias: bool = False
 
+    def validate(self) -> None:
+        super().validate()
+        self._positive("output_scale")
+
     @property
     def decoder(self) -> Self:
         """So that every model's config has one."""

@@ -55,8 +55,8 @@ class Settings(struct.PyTreeNode):
         # NumPy arrays stay on the host.
         return (self.max_length - prefix_lengths).clip(max=self.max_new_tokens)
 
-    def with_key(self, key: Any) -> Self:
-        """Takes a JAX key for each row, or one from which each derives its own by its index."""
+    def with_key(self, key: Any, first: int = 0) -> Self:
+        """Takes a JAX key for each row, or one from which each derives its own by its index, counted from `first`."""
         rows, keys = len(self.max_length), key
         try:
             keys = jnp.stack(key) if isinstance(key, list | tuple) else key
@@ -69,5 +69,5 @@ class Settings(struct.PyTreeNode):
             # A key of another generator seeds ours.
             bits = functools.partial(jax.random.bits, shape=(2,), dtype=jnp.uint32)
             data = bits(keys) if data.ndim == 1 else jax.lax.map(bits, keys)
-        index = np.arange(rows, dtype=np.int32) * (data.ndim == 1)
+        index = np.arange(first, first + rows, dtype=np.int32) * (data.ndim == 1)
         return self.replace(key=(jnp if is_traced(data) else np).broadcast_to(data, (rows, 2)), key_index=index)

@@ -34,8 +34,16 @@ class Attention(nnx.Module):
         else:
             self.qkv = Linear(site.dim, (self.group + 2) * width, bias=config.qkv_bias, **init)
         self.output = Linear(self.group * width, site.dim, bias=config.output_bias, **init)
+        if config.scale is not None:
+            self._temper_queries(config.scale**-1 * self.head_dim**-0.5)
         self.query_norm = config.qk_norm and build_norm(config.qk_norm, self.head_dim, **init)
         self.key_norm = config.qk_norm and build_norm(config.qk_norm, self.head_dim, **init)
+
+    def _temper_queries(self, gain: float) -> None:
+        """Starts the logits at unit variance whatever the scale is. T5's is 1, which would saturate the softmax."""
+        weight = (self.query if self.cross else self.qkv).weight
+        by_head = weight[...].reshape(self.kv_heads, -1, self.head_dim, weight.shape[1])
+        weight[...] = by_head.at[:, : self.group].multiply(gain).reshape(weight.shape)
 
     @property
     def _dtype(self) -> Any:

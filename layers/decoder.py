@@ -33,7 +33,11 @@ class Decoder(Stack):
 
     def __init__(self, config: DecoderConfig, *, rngs: nnx.Rngs, dtype: DTypeLike = jnp.float32) -> None:
         super().__init__(config, rngs=rngs, dtype=dtype)
-        self.head = None if config.tie_embeddings else normal_weight(rngs, config.vocab_size, config.dim, dtype)
+        self.head = (
+            None
+            if config.tie_embeddings
+            else normal_weight(rngs, config.vocab_size, config.dim, dtype, 1 / config.output_scale)
+        )
         self.logit_bias = nnx.Param(jnp.zeros(config.vocab_size, dtype)) if config.logit_bias else None
 
     def __call__(

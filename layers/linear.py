@@ -4,6 +4,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
@@ -28,15 +29,18 @@ def project(x: Float[Array, "*batch inputs"], weight: Float[Array, "outputs inpu
     return y.reshape(*x.shape[:-1], len(weight))
 
 
-def normal_weight(rngs: nnx.Rngs, rows: int, columns: int, dtype: DTypeLike) -> nnx.Param:
-    return nnx.Param(jax.random.normal(rngs.params(), (rows, columns), dtype) * columns**-0.5)
+def normal_weight(rngs: nnx.Rngs, rows: int, columns: int, dtype: DTypeLike, gain: float = 1.0) -> nnx.Param:
+    """It turns inputs of unit variance into outputs whose deviation is `gain`."""
+    return nnx.Param(jax.random.normal(rngs.params(), (rows, columns), dtype) * (gain * columns**-0.5))
 
 
 class Linear(nnx.Module):
     """Its weight is [outputs, inputs]: see `is_few_rows`."""
 
-    def __init__(self, inputs: int, outputs: int, *, bias: bool, rngs: nnx.Rngs, dtype: DTypeLike) -> None:
-        self.weight = normal_weight(rngs, outputs, inputs, dtype)
+    def __init__(
+        self, inputs: int, outputs: int, *, bias: bool, rngs: nnx.Rngs, dtype: DTypeLike, gain: float = 1.0
+    ) -> None:
+        self.weight = normal_weight(rngs, outputs, inputs, dtype, gain)
         self.bias = nnx.Param(jnp.zeros(outputs, dtype)) if bias else None
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
@@ -48,4 +52,7 @@ def dropout(x: Float[Array, "*shape"], rate: float, key: PRNGKeyArray | None) ->
     """Does nothing without a key, which is how evaluation and decoding run."""
     if key is None or rate == 0:
         return x
-    return jnp.where(jax.random.bernoulli(key, 1 - rate, x.shape), x / (1 - rate), 0)
+    # Sixteen bits for each draw cost a quarter of `jax.random.bernoulli` on the CPU.
+    bits = jax.random.bits(key, (*x.shape[:-1], -(-x.shape[-1] // 2)), jnp.uint32).view(jnp.uint16)
+    dropped = min(round(rate * 2**16), 2**16 - 1)
+    return jnp.where(bits[..., : x.shape[-1]] >= np.uint16(dropped), x / (1 - dropped / 2**16), 0)

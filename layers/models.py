@@ -76,6 +76,11 @@ Model = Decoder | EncoderDecoder
 _MODULES: dict[type, Any] = {DecoderConfig: Decoder, EncoderConfig: Encoder, EncoderDecoderConfig: EncoderDecoder}
 
 
+def check_model(model: Any) -> None:
+    if not isinstance(model, Model):
+        raise TypeError(f"model must be a Decoder or an EncoderDecoder, got {type(model).__name__}")
+
+
 def decoder_of(model: Model) -> Decoder:
     return model.decoder if isinstance(model, EncoderDecoder) else model
 

@@ -48,9 +48,14 @@ class Stack(nnx.Module):
     def __init__(self, config: StackConfig, *, rngs: nnx.Rngs, dtype: DTypeLike, own_embedding: bool = True) -> None:
         self.config, self.causal = config, isinstance(config, DecoderConfig)
         dim, positions = config.dim, config.positions
-        self.embedding = normal_weight(rngs, config.vocab_size, dim, dtype) if own_embedding else None
+        # A tied table starts at the size that gives logits of unit variance, unless its own variance would exceed 1.
+        gain = 1.0
+        if isinstance(config, DecoderConfig) and config.tie_embeddings:
+            gain = min(1 / config.output_scale, dim**0.5)
+        self.embedding = normal_weight(rngs, config.vocab_size, dim, dtype, gain) if own_embedding else None
         if isinstance(positions, LearnedPositions):
-            self.positions = normal_weight(rngs, positions.offset + (config.max_positions or 0), dim, dtype)
+            rows = positions.offset + (config.max_positions or 0)
+            self.positions = normal_weight(rngs, rows, dim, dtype, gain * config.embedding_scale)
         elif isinstance(positions, RelativePositions):
             self.positions = normal_weight(rngs, positions.num_buckets, config.num_heads, dtype)
         self.embedding_norm = config.embedding_norm and build_norm(config.embedding_norm, dim, rngs=rngs, dtype=dtype)

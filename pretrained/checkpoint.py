@@ -9,6 +9,7 @@ from typing import Any
 
 import safetensors.numpy
 import tokenizers
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from ..configs import options, serialization
@@ -55,7 +56,7 @@ def _tokenizer(source: files.Files) -> tokenizers.Tokenizer | None:
         raise ValueError(f"{source.folder / files.TOKENIZER} is not a tokenizer: {error}") from error
 
 
-def read(name: str | os.PathLike[str], revision: str | None, dtype: DTypeLike) -> Checkpoint:
+def read(name: str | os.PathLike[str], revision: str | None, dtype: DTypeLike, mesh: Mesh | None) -> Checkpoint:
     dtype, source = weight_dtype(dtype), files.Files(name, revision)
     fields = source.json(files.CONFIG) or {}
     family, config = _family_and_config(source, fields)
@@ -67,7 +68,7 @@ def read(name: str | os.PathLike[str], revision: str | None, dtype: DTypeLike) -
         tokenizer_config["chat_template"] = template
     tokenizer = _tokenizer(source)
     with source.weights() as weights:
-        model = tensors.restore(config, family, weights, dtype)
+        model = tensors.restore(config, family, weights, dtype, mesh)
     return Checkpoint(
         model=model, tokenizer=tokenizer, defaults=defaults, tokenizer_config=tokenizer_config, source_fields=fields
     )

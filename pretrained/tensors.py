@@ -9,10 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from ..configs.models import EncoderDecoderConfig, ModelConfig
 from ..layers.models import Model, build
+from ..layers.sharding import weight_shardings
 from .family import Family
 from .files import Weights
 
@@ -130,7 +132,7 @@ def _resolve_ties(config: ModelConfig, family: Family, stored: dict[str, str], w
     return config
 
 
-def restore(config: ModelConfig, family: Family | None, weights: Weights, dtype: DTypeLike) -> Model:
+def restore(config: ModelConfig, family: Family | None, weights: Weights, dtype: DTypeLike, mesh: Mesh | None) -> Model:
     """Builds the model around the stored tensors, holding one at a time beside it."""
     stored = {name: name for name in weights.names}
     if family is not None:
@@ -144,15 +146,17 @@ def restore(config: ModelConfig, family: Family | None, weights: Weights, dtype:
     problems = {"lacks": wanted - stored.keys(), "has no place in the model for": stored.keys() - wanted}
     if report := "; it ".join(f"{problem} {_listed(names)}" for problem, names in problems.items() if names):
         raise ValueError(f"the checkpoint {report}")
+    places = {id(variable): place for variable, place in weight_shardings(model, mesh)} if mesh else {}
     # Largest first: its copies then come and go while little else is in memory.
     for variable, link in sorted(links, key=lambda pair: -np.prod(pair[1].shape)):
-        variable.set_value(_parameter(link, stored, weights, variable.get_value()))
+        value = _parameter(link, stored, weights, variable.get_value())
+        variable.set_value(jax.device_put(value, places.get(id(variable))).block_until_ready())
     return model
 
 
-def _parameter(link: _Link, stored: dict[str, str], weights: Weights, abstract: Any) -> jax.Array:
+def _parameter(link: _Link, stored: dict[str, str], weights: Weights, abstract: Any) -> np.ndarray | jax.Array:
     if link.names[0] not in stored:
-        return jnp.zeros(link.shape, abstract.dtype)
+        return np.zeros(link.shape, abstract.dtype)
     parts = [weights.read(stored[name]) for name in link.names]
     for name, part, shape in zip(link.names, parts, link.stored_shapes(), strict=True):
         if part.shape != shape:
@@ -161,4 +165,4 @@ def _parameter(link: _Link, stored: dict[str, str], weights: Weights, abstract: 
             raise ValueError(f"{name} is stored as {part.dtype}; decodax reads float32, float16 and bfloat16 weights")
     if _is_key(abstract):
         return jax.random.wrap_key_data(jnp.asarray(parts[0]))
-    return jax.device_put(np.asarray(link.fuse(parts), abstract.dtype, order="C")).block_until_ready()
+    return np.asarray(link.fuse(parts), abstract.dtype, order="C")

@@ -1,27 +1,27 @@
 """Text in, text out."""
 
-import copy
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import tokenizers
-import tqdm
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from ..configs.search import Search
-from ..layers.decoder import Decoder
-from ..layers.models import EncoderDecoder, Model
+from ..decoding.plan import Plan
+from ..layers.models import Model, check_model
 from ..pretrained import checkpoint
 from . import scheduler, scoring
-from .inputs import as_batch
-from .planner import Planner
+from .devices import check_mesh, outside_mesh, replicas
+from .inputs import as_batch, windows
+from .planner import Planner, whole_tokenizer
+from .progress import with_progress
 from .results import Result, results_of, text_of
+from .shapes import Request
 from .streaming import TextStream
-
-_Item = TypeVar("_Item")
 
 
 class Generator:
@@ -32,6 +32,7 @@ class Generator:
         tokenizer: Without one, inputs are token ids and results have no text.
         defaults: Search options, as in generation_config.json; most models want at least `eos_token_id`.
         tokenizer_config: As in tokenizer_config.json; chat needs its `chat_template`.
+        mesh: Heads and hidden features are split over its axis named "model", and rows over the others.
     """
 
     def __init__(
@@ -41,19 +42,11 @@ class Generator:
         *,
         defaults: Mapping[str, Any] | None = None,
         tokenizer_config: Mapping[str, Any] | None = None,
+        mesh: Mesh | None = None,
     ) -> None:
-        if not isinstance(model, Decoder | EncoderDecoder):
-            raise TypeError(f"model must be a Decoder or an EncoderDecoder, got {type(model).__name__}")
-        if not isinstance(tokenizer, tokenizers.Tokenizer | None):
-            raise TypeError(
-                "tokenizer must be a tokenizers.Tokenizer; one from transformers has it as .backend_tokenizer"
-            )
-        if tokenizer is not None and (tokenizer.truncation or tokenizer.padding):
-            # tokenizer.json may carry these from training, and they would cut or pad inputs in silence.
-            tokenizer = copy.deepcopy(tokenizer)
-            tokenizer.no_truncation()
-            tokenizer.no_padding()
-        self.model, self.tokenizer = model, tokenizer
+        check_model(model)
+        check_mesh(mesh)
+        self.model, self.tokenizer, self.mesh = model, whole_tokenizer(tokenizer), mesh
         self.defaults, self.tokenizer_config = dict(defaults or {}), dict(tokenizer_config or {})
         self._source_fields: dict[str, Any] = {}
 
@@ -83,15 +76,31 @@ class Generator:
             progress: Shows a bar; by default, only on a terminal.
             **options: Search fields by transformers' names. They win over `config` and the defaults.
         """
-        if slots is not None and (not isinstance(slots, int) or slots < 1):
-            raise ValueError(f"slots must be an integer of at least 1, got {slots!r}")
         items = as_batch(inputs)
         plan, requests = self._planner().searches(items, config, options, decoder_prefixes, truncate, seed, key)
-        results: list[list[Result]] = [[] for _ in items]
-        for index, found in _progress(scheduler.decode(self.model, plan, requests, slots), len(items), progress):
-            results[index] = results_of(found, requests[index], self.tokenizer)
-        return results
+        return self._decode(plan, requests, slots, progress)
 
+    def generate_each(
+        self,
+        inputs: Iterable[Any],
+        config: Search | None = None,
+        *,
+        decoder_prefix: str | Sequence[int] | None = None,
+        truncate: bool = False,
+        seed: int | None = None,
+        slots: int | None = None,
+        progress: bool | None = None,
+        **options: Any,
+    ) -> Iterator[list[Result]]:
+        """`generate` as an iterator, for inputs too many to hold. It reads at most 1,024 of them ahead."""
+        if isinstance(inputs, str):
+            inputs = [inputs]
+        for first, items in windows(inputs):
+            prefixes = [decoder_prefix] * len(items)
+            plan, requests = self._planner().searches(items, config, options, prefixes, truncate, seed, None, first)
+            yield from self._decode(plan, requests, slots, progress, first)
+
+    @outside_mesh
     def stream(
         self,
         item: Any,
@@ -114,8 +123,9 @@ class Generator:
         plan, [request] = self._planner().searches(items, config, options, [decoder_prefix], truncate, seed, key)
         if plan.num_results > 1 and not plan.is_beam_search:
             raise ValueError(f"stream follows one sample, got num_return_sequences={plan.num_results}")
-        return TextStream(self.model, self.tokenizer, plan, request)
+        return TextStream(replicas(self.model, self.mesh)[0], self.tokenizer, plan, request)
 
+    @outside_mesh
     def score(
         self, inputs: str | Iterable[Any], continuations: str | Iterable[Any], *, progress: bool | None = None
     ) -> list[list[Result]]:
@@ -128,7 +138,8 @@ class Generator:
         """
         requests, wanted = self._planner().scores(as_batch(inputs), as_batch(continuations))
         results, eos = [[] for _ in requests], np.ravel(self.defaults.get("eos_token_id")).tolist()
-        for index, found in _progress(scoring.log_probs(self.model, requests, wanted), len(requests), progress):
+        scored = scoring.log_probs(replicas(self.model, self.mesh), requests, wanted)
+        for index, found in with_progress(scored, len(requests), progress):
             for tokens, log_probs in zip(wanted[index], found, strict=True):
                 total = math.fsum(log_probs)
                 result = Result(
@@ -155,21 +166,35 @@ class Generator:
     def _planner(self) -> Planner:
         return Planner(self.model.config, self.tokenizer, self.defaults, self.tokenizer_config)
 
+    @outside_mesh
+    def _decode(
+        self, plan: Plan, requests: Sequence[Request], slots: int | None, progress: bool | None, first: int = 0
+    ) -> list[list[Result]]:
+        finished = scheduler.decode(replicas(self.model, self.mesh), plan, requests, slots)
+        results: list[list[Result]] = [[] for _ in requests]
+        for index, found in with_progress(finished, len(requests), progress, first):
+            results[index] = results_of(found, requests[index], self.tokenizer)
+        return results
 
-def _progress(finished: Iterable[_Item], total: int, shown: bool | None) -> Iterable[_Item]:
-    return tqdm.tqdm(finished, total=total, unit="input", leave=False, disable=None if shown is None else not shown)
 
-
-def load(source: str | os.PathLike[str], *, dtype: DTypeLike = "float32", revision: str | None = None) -> Generator:
+def load(
+    source: str | os.PathLike[str],
+    *,
+    dtype: DTypeLike = "float32",
+    revision: str | None = None,
+    mesh: Mesh | None = None,
+) -> Generator:
     """Opens a checkpoint from a folder, or by its id on the Hugging Face hub.
 
     Args:
         dtype: Of the weights in memory: "float32", "bfloat16" or "float16", whatever they are stored as.
         revision: A branch, tag or commit on the hub.
+        mesh: As for `Generator`. Each weight goes straight to its devices.
     """
-    found = checkpoint.read(source, revision, dtype)
+    check_mesh(mesh)
+    found = checkpoint.read(source, revision, dtype, mesh)
     generator = Generator(
-        found.model, found.tokenizer, defaults=found.defaults, tokenizer_config=found.tokenizer_config
+        found.model, found.tokenizer, defaults=found.defaults, tokenizer_config=found.tokenizer_config, mesh=mesh
     )
     generator._source_fields = found.source_fields
     return generator

@@ -2,7 +2,7 @@
 
 import dataclasses
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 import tokenizers
@@ -14,6 +14,8 @@ from ..decoding.plan import most_steps
 from ..decoding.prefixes import token_list
 from . import chat
 
+WINDOW, _WINDOW_CHARACTERS = 1024, 2**18
+
 
 def as_batch(inputs: Any) -> list[Any]:
     """A lone text, id list or conversation becomes a batch of one."""
@@ -23,6 +25,19 @@ def as_batch(inputs: Any) -> list[Any]:
         raise ValueError(f"inputs must be a list of texts, id lists or conversations, got {type(inputs).__name__}")
     inputs = inputs.tolist() if hasattr(inputs, "tolist") else list(inputs)
     return [inputs] if inputs and all(isinstance(item, numbers.Number | Mapping) for item in inputs) else inputs
+
+
+def windows(inputs: Iterable[Any]) -> Iterator[tuple[int, list[Any]]]:
+    """Runs of inputs, each with the index of its first. Long inputs come in shorter runs, so results keep coming."""
+    first, items, size = 0, [], 0
+    for item in inputs:
+        items.append(item)
+        size += len(item) if isinstance(item, Sized) else 0
+        if len(items) == WINDOW or size > _WINDOW_CHARACTERS:
+            yield first, items
+            first, items, size = first + len(items), [], 0
+    if items:
+        yield first, items
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

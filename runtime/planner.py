@@ -1,5 +1,6 @@
 """From a call's inputs, configs and options to a plan and checked requests."""
 
+import copy
 import dataclasses
 import numbers
 import secrets
@@ -20,7 +21,18 @@ from .inputs import InputReader
 from .shapes import Request, bucket
 
 
-def _keyed(plan: Plan, settings: Settings, seed: Any, key: Any) -> Settings:
+def whole_tokenizer(tokenizer: Any) -> tokenizers.Tokenizer | None:
+    """Without the truncation and padding that tokenizer.json may carry from training, which would act in silence."""
+    if not isinstance(tokenizer, tokenizers.Tokenizer | None):
+        raise TypeError("tokenizer must be a tokenizers.Tokenizer; one from transformers has it as .backend_tokenizer")
+    if tokenizer is not None and (tokenizer.truncation or tokenizer.padding):
+        tokenizer = copy.deepcopy(tokenizer)
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+    return tokenizer
+
+
+def _keyed(plan: Plan, settings: Settings, seed: Any, key: Any, first: int) -> Settings:
     if not isinstance(plan.search, Sampling):
         if seed is not None or key is not None:
             raise ValueError("a seed or key needs sampling (do_sample=True)")
@@ -33,7 +45,7 @@ def _keyed(plan: Plan, settings: Settings, seed: Any, key: Any) -> Settings:
     if isinstance(seed, bool) or not isinstance(seed, numbers.Integral) or not 0 <= int(seed) < 2**64:
         raise ValueError(f"seed must be an integer from 0 to 2**64 - 1, got {seed!r}")
     # The data of `jax.random.key(seed)`, which would drop the high half without jax_enable_x64.
-    return settings.with_key(np.array(divmod(int(seed), 2**32), np.uint32))
+    return settings.with_key(np.array(divmod(int(seed), 2**32), np.uint32), first)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,23 +64,24 @@ class Planner:
         truncate: bool,
         seed: Any,
         key: Any,
+        first: int = 0,
     ) -> tuple[Plan, list[Request]]:
-        """The arguments are those of `Generator.generate`."""
-        configs, reader = self._configs(config, options, len(items)), self._reader(options, truncate)
+        """The arguments are those of `Generator.generate`, and the index of the first item."""
+        configs, reader = self.configs(config, options, len(items)), self._reader(options, truncate)
         prefixes = [None] * len(items) if prefixes is None else prefixes
         if isinstance(prefixes, str) or len(prefixes) != len(items):
             raise ValueError(f"decoder_prefixes must be a list with one entry for each of the {len(items)} inputs")
         if not items:
             return split([Greedy()])[0], []
         plan, settings = split(configs, self.tokenizer)
-        leaves, structure = jax.tree.flatten(_keyed(plan, settings, seed, key))
+        leaves, structure = jax.tree.flatten(_keyed(plan, settings, seed, key, first))
         requests, steps = [], 0
         for index, (item, forced, config) in enumerate(zip(items, prefixes, configs, strict=True)):
-            source, prefix = reader.read(index, item, forced, config)
+            source, prefix = reader.read(first + index, item, forced, config)
             if (wanted := most_steps(config, len(prefix))) < 1:
                 raise ValueError(
-                    f"input {index} starts with {len(prefix)} tokens, which fill max_length={config.max_length}; "
-                    "pass max_new_tokens"
+                    f"input {first + index} starts with {len(prefix)} tokens, which fill "
+                    f"max_length={config.max_length}; pass max_new_tokens"
                 )
             steps = max(steps, min(wanted, self.model.decoder.max_positions or wanted))
             row = structure.unflatten(leaf[index : index + 1] for leaf in leaves)
@@ -90,7 +103,7 @@ class Planner:
             wanted.append(reader.continuations(index, item, prefix, given))
         return requests, wanted
 
-    def _configs(self, config: Any, options: Mapping[str, Any], count: int) -> list[Search]:
+    def configs(self, config: Any, options: Mapping[str, Any], count: int) -> list[Search]:
         given = list(config) if isinstance(config, list | tuple) else [config]
         if not all(isinstance(one, Search | None) for one in given):
             raise TypeError(f"config must be a BeamSearch, a Sampling, a Greedy or a list of them, got {config!r:.80}")

@@ -2,12 +2,14 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from concurrent import futures
 
 import numpy as np
 
 from ..decoding.forced import forced_log_probs
 from ..decoding.prefixes import pad_prefixes
-from ..layers.models import Model, decoder_of
+from ..layers.models import decoder_of
+from .devices import Replica
 from .shapes import Request, Shape, bucket
 from .staging import stage
 
@@ -28,9 +30,26 @@ def _sizes(request: Request, continuations: Sequence[list[int]]) -> tuple[int, i
 
 
 def log_probs(
-    model: Model, requests: Sequence[Request], continuations: Sequence[Sequence[list[int]]]
+    replicas: Sequence[Replica], requests: Sequence[Request], continuations: Sequence[Sequence[list[int]]]
 ) -> Iterator[tuple[int, list[list[float]]]]:
     """Each request's index, and the log-probs of its continuations' tokens."""
+
+    def run(replica: Replica, batch: tuple[Shape, list[Request], int, int]) -> list[tuple[int, list[list[float]]]]:
+        shape, some, count, steps = batch
+        found = _score_batch(replica, shape, some, [continuations[one.index] for one in some], count, steps)
+        return list(zip((request.index for request in some), found, strict=True))
+
+    batches = _batches(requests, continuations)
+    with futures.ThreadPoolExecutor(len(replicas)) as pool:
+        # JAX's context managers do not reach other threads.
+        each = pool.map if len(replicas) > 1 else map
+        while turn := list(itertools.islice(batches, len(replicas))):
+            yield from itertools.chain.from_iterable(each(run, replicas, turn))
+
+
+def _batches(
+    requests: Sequence[Request], continuations: Sequence[Sequence[list[int]]]
+) -> Iterator[tuple[Shape, list[Request], int, int]]:
     sizes = {request.index: _sizes(request, continuations[request.index]) for request in requests}
     # Neighbours in this order have continuations of like lengths, and a batch takes as long as its longest.
     requests = sorted(requests, key=lambda one: (sizes[one.index], max(map(len, continuations[one.index]))))
@@ -40,15 +59,18 @@ def log_probs(
         batch = max(1, min(_ROWS // count, _TOKENS // (source + prompt + count * steps), bucket(len(group)), 8))
         shape = Shape(slots=batch, staged=batch, source=source, prompt=prompt, many=False)
         for start in range(0, len(group), batch):
-            some = group[start : start + batch]
-            found = _score_batch(model, shape, some, [continuations[one.index] for one in some], count, steps)
-            yield from zip((request.index for request in some), found, strict=True)
+            yield shape, group[start : start + batch], count, steps
 
 
 def _score_batch(
-    model: Model, shape: Shape, requests: Sequence[Request], wanted: list[Sequence[list[int]]], count: int, steps: int
+    replica: Replica,
+    shape: Shape,
+    requests: Sequence[Request],
+    wanted: list[Sequence[list[int]]],
+    count: int,
+    steps: int,
 ) -> list[list[list[float]]]:
-    cache, prefix, lengths, _, room = stage(model, steps, shape, requests)
+    cache, prefix, lengths, _, room = stage(replica, steps, shape, requests)
     orders = [sorted(range(len(rows)), key=lambda rank, rows=rows: -len(rows[rank])) for rows in wanted]
     found: list[list[list[float]]] = [[[] for _ in rows] for rows in wanted]
     for start in range(0, max(map(len, wanted)), count):
@@ -58,7 +80,7 @@ def _score_batch(
         grid = itertools.product(range(shape.staged), range(count))
         tokens, counts = pad_prefixes([wanted[p[0]][places[p]] if p in places else [] for p in grid], width=steps)
         tokens, counts = tokens.reshape(-1, count, steps), counts.reshape(-1, count)
-        scored = np.asarray(forced_log_probs(decoder_of(model), cache, prefix, lengths, tokens, counts, room))
+        scored = np.asarray(forced_log_probs(decoder_of(replica.model), cache, prefix, lengths, tokens, counts, room))
         for place, rank in places.items():
             found[place[0]][rank] = scored[place][: counts[place]].tolist()
     return found

@@ -1,7 +1,6 @@
 """Chooses the few array shapes that a stream of requests is decoded in, since each one costs a compile."""
 
 import dataclasses
-import os
 from collections.abc import Iterator, Sequence
 
 import jax
@@ -10,6 +9,7 @@ from ..configs.layers import AttentionConfig
 from ..configs.models import DecoderConfig
 from ..decoding.plan import Plan
 from ..decoding.settings import Settings
+from .devices import device_memory
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,11 +47,6 @@ def bucket(size: int, smallest: int = 1, fine_from: int = 512) -> int:
     return power * 3 // 4 if power > max(fine_from, smallest) and size <= power * 3 // 4 else power
 
 
-def _memory() -> int:
-    stats = jax.local_devices()[0].memory_stats()
-    return stats["bytes_limit"] if stats else os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-
-
 def _slot_bytes(config: DecoderConfig, plan: Plan, source: int, prompt: int) -> int:
     """About what one input needs: its keys and values, its lineage, a step's scores and the notes of every step."""
     total = 16 * plan.num_beams * config.vocab_size + plan.is_beam_search * plan.num_beams**2 * plan.steps
@@ -72,7 +67,7 @@ def _shape(config: DecoderConfig, plan: Plan, requests: Sequence[Request], slots
     longest_prompt = max(len(request.prefix) for request in requests) - 1
     prompt = longest_prompt and bucket(longest_prompt, 32)
     source = 0 if requests[0].source is None else bucket(max(len(request.source or ()) for request in requests), 64)
-    needed, memory = _slot_bytes(config, plan, source, prompt), _memory()
+    needed, memory = _slot_bytes(config, plan, source, prompt), device_memory()
     if needed > memory:
         raise ValueError(
             f"{plan.num_beams} sequences of up to {plan.steps} tokens after {source + prompt} need "

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Int
 
 from ..decoding import loop
@@ -16,6 +17,9 @@ from ..decoding.plan import Plan
 from ..decoding.scores import make_tokens_to_scores
 from ..decoding.state import SearchState
 from ..layers.decoder import Decoder
+from ..layers.models import decoder_of
+from ..layers.sharding import by_heads
+from .devices import Replica
 from .staging import Ready, Staged
 
 
@@ -33,25 +37,36 @@ def _repeated(plan: Plan, staged: Staged, row: Int[Array, ""], count: int) -> Se
     return jax.tree.map_with_path(_per_row, loop.init(plan, *jax.tree.map_with_path(repeat, staged)))
 
 
-@functools.partial(jax.jit, static_argnames=("plan", "count"))
-def _start(plan: Plan, decoder: Decoder, staged: Staged, row: Int[Array, ""], count: int) -> SearchState:
+@functools.partial(jax.jit, static_argnames=("plan", "mesh", "count"))
+def _start(
+    plan: Plan, mesh: Mesh | None, decoder: Decoder, staged: Staged, row: Int[Array, ""], count: int
+) -> SearchState:
     """One staged row in every slot."""
-    return loop.with_notes(plan, make_tokens_to_scores(decoder, attention=True), _repeated(plan, staged, row, count))
+    state = _repeated(plan, staged, row, count)
+    return by_heads(loop.with_notes(plan, make_tokens_to_scores(decoder, attention=True), state), mesh)
 
 
-@functools.partial(jax.jit, static_argnames="plan", donate_argnames="state")
-def _refill(plan: Plan, state: SearchState, slot: Int[Array, ""], staged: Staged, row: Int[Array, ""]) -> SearchState:
+@functools.partial(jax.jit, static_argnames=("plan", "mesh"), donate_argnames="state")
+def _refill(
+    plan: Plan, mesh: Mesh | None, state: SearchState, slot: Int[Array, ""], staged: Staged, row: Int[Array, ""]
+) -> SearchState:
     """Overwrites a slot, since a weight of 0 would not hide a stale NaN. Notes are only read once rewritten."""
 
     def write(old: Array, new: Array) -> Array:
         return jax.lax.dynamic_update_slice_in_dim(old, new, slot * len(new), 0, allow_negative_indices=False)
 
-    return jax.tree.map(write, state.replace(notes=None), _repeated(plan, staged, row, 1)).replace(notes=state.notes)
+    written = jax.tree.map(write, state.replace(notes=None), _repeated(plan, staged, row, 1))
+    return by_heads(written.replace(notes=state.notes), mesh)
 
 
-@functools.partial(jax.jit, static_argnames="plan", donate_argnames="state")
+@functools.partial(jax.jit, static_argnames=("plan", "mesh"), donate_argnames="state")
 def _advance(
-    plan: Plan, decoder: Decoder, state: SearchState, busy: Bool[Array, " slots"], once: Bool[Array, ""]
+    plan: Plan,
+    mesh: Mesh | None,
+    decoder: Decoder,
+    state: SearchState,
+    busy: Bool[Array, " slots"],
+    once: Bool[Array, ""],
 ) -> SearchState:
     """Steps until a busy slot's row is done, or only `once`."""
     step, before = make_tokens_to_scores(decoder, attention=plan.observes), state.step
@@ -59,7 +74,8 @@ def _advance(
     def going(state: SearchState) -> Array:
         return ~(busy & (state.done | (once & (state.step > before)))).any()
 
-    return jax.lax.while_loop(going, functools.partial(loop.step, plan, step), state.replace(done=state.done | ~busy))
+    state = state.replace(done=state.done | ~busy)
+    return by_heads(jax.lax.while_loop(going, functools.partial(loop.step, plan, step), state), mesh)
 
 
 @functools.partial(jax.jit, static_argnames="plan")
@@ -71,11 +87,12 @@ def _found(plan: Plan, state: SearchState, slot: Int[Array, ""]) -> Hypotheses:
 class Slots:
     """Decodes `first`, and whatever it finds in `waiting` when it has free slots."""
 
-    def __init__(self, decoder: Decoder, plan: Plan, count: int, first: Ready, waiting: Iterator[Ready]) -> None:
-        self._decoder, self._plan, self._count, self._waiting = decoder, plan, count, waiting
-        self._state, self._busy = _start(plan, decoder, *first[1:], count), {0: first[0]}
+    def __init__(self, replica: Replica, plan: Plan, count: int, first: Ready, waiting: Iterator[Ready]) -> None:
+        decoder, mesh = decoder_of(replica.model), replica.mesh
+        self._decoder, self._mesh, self._plan, self._count, self._waiting = decoder, mesh, plan, count, waiting
+        self._state, self._busy = _start(plan, mesh, decoder, *first[1:], count), {0: first[0]}
         # Compiled here, because `advance` may run on another thread, which JAX's context managers do not reach.
-        self._advance = _advance.lower(plan, decoder, self._state, self._busy_slots(), np.False_).compile()
+        self._advance = _advance.lower(plan, mesh, decoder, self._state, self._busy_slots(), np.False_).compile()
         self._found = _found.lower(plan, self._record(), np.int32(0)).compile()
 
     def _busy_slots(self) -> Bool[np.ndarray, " slots"]:
@@ -88,7 +105,7 @@ class Slots:
         """Whether there is anything left to decode."""
         free = [slot for slot in range(self._count) if slot not in self._busy]
         for slot, (index, *row) in zip(free, self._waiting, strict=False):
-            self._state, self._busy[slot] = _refill(self._plan, self._state, np.int32(slot), *row), index
+            self._state, self._busy[slot] = _refill(self._plan, self._mesh, self._state, np.int32(slot), *row), index
         return bool(self._busy)
 
     def advance(self, once: bool = False) -> list[tuple[int, Hypotheses]]:

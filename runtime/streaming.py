@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import tokenizers
 
 from ..decoding.plan import Plan
-from ..layers.models import Model, decoder_of
+from .devices import Replica, outside_mesh
 from .results import Result, results_of, text_of
 from .shapes import Request, groups
 from .slots import Slots
@@ -15,13 +15,14 @@ from .staging import prefilled
 class TextStream(Iterator[str]):
     """Pieces that join into the best result's text. After the last, `results` holds what `generate` would give."""
 
-    def __init__(self, model: Model, tokenizer: tokenizers.Tokenizer, plan: Plan, request: Request) -> None:
-        [(shape, _)] = groups(model.config.decoder, plan, [request], slots=1, lanes=1)
-        waiting = prefilled(model, plan.steps, shape, [request])
-        self._slots = Slots(decoder_of(model), plan, 1, next(waiting), waiting)
+    def __init__(self, replica: Replica, tokenizer: tokenizers.Tokenizer, plan: Plan, request: Request) -> None:
+        [(shape, _)] = groups(replica.model.config.decoder, plan, [request], slots=1, lanes=1)
+        waiting = prefilled(replica, plan.steps, shape, [request])
+        self._slots = Slots(replica, plan, 1, next(waiting), waiting)
         self._tokenizer, self._request, self._sent = tokenizer, request, 0
         self.results: list[Result] = []
 
+    @outside_mesh
     def _text(self) -> str:
         if finished := self._slots.advance(once=True):
             self.results = results_of(finished[0][1], self._request, self._tokenizer)

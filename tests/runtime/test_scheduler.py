@@ -6,6 +6,7 @@ import tiny
 import decodax
 from decodax.decoding.plan import split
 from decodax.runtime import scheduler
+from decodax.runtime.devices import Replica
 from decodax.runtime.shapes import Request, bucket, groups
 
 PLAN, SETTINGS = split([decodax.Greedy(max_new_tokens=2)])
@@ -28,7 +29,7 @@ def test_one_long_input_does_not_size_the_arrays_of_many_short_ones():
 def test_an_endless_stream_of_requests_is_read_only_a_little_ahead(monkeypatch):
     monkeypatch.setattr(scheduler, "LOOK_AHEAD", 4)
     indices = itertools.count()
-    finished = scheduler.decode(tiny.model(), PLAN, (request(index, 3) for index in indices), 2)
+    finished = scheduler.decode([Replica(tiny.model())], PLAN, (request(index, 3) for index in indices), 2)
     assert sorted(index for index, _ in itertools.islice(finished, 8)) == list(range(8))
     assert next(indices) <= 12
 

@@ -1,0 +1,95 @@
+"""Checks that need several devices or processes, which must be set before JAX starts. Run it as a script."""
+
+import json
+import logging
+import re
+import sys
+import tempfile
+
+import jax
+import numpy as np
+import tiny
+from jax.sharding import NamedSharding, PartitionSpec
+
+import decodax
+from decodax.layers.models import decoder_of
+from decodax.runtime import scheduler, slots
+from decodax.runtime.devices import replicas
+
+INPUTS = [tiny.ids(1 + index, seed=index).tolist() for index in range(13)]
+SEARCH = decodax.BeamSearch(num_beams=3, max_new_tokens=30, min_new_tokens=30)
+
+
+def evaluator(inputs=INPUTS, **options):
+    return decodax.Evaluator(None, inputs, inputs, SEARCH, metrics="chrf", **options)
+
+
+def record_steps():
+    """Collects every compiled step from here on."""
+    steps, start = [], slots.Slots.__init__
+
+    def spy(self, *arguments):
+        start(self, *arguments)
+        steps.append((self._advance.as_text(), self._state.cache.layers[0]["attention"].generated.keys.sharding))
+
+    slots.Slots.__init__ = spy
+    return steps
+
+
+def one_process():
+    model = tiny.model(tiny.SEQ2SEQ.override({"decoder.block.feed_forward.gated": True}))
+    expected, scores = evaluator(slots=1)(model), decodax.Generator(model).score(INPUTS, INPUTS)
+    assert expected["cut"] == 13
+    steps, compiles = record_steps(), []
+    logging.getLogger("jax._src.interpreters.pxla").addFilter(compiles.append)
+    for shape in ((4, 1), (2, 2)):
+        mesh = jax.make_mesh(shape, ("data", "model"))
+        evaluate = evaluator(mesh=mesh, slots=2)
+        with jax.set_mesh(mesh):
+            found = evaluate(model)
+        assert (found.hypotheses, found["chrf"]) == (expected.hypotheses, expected["chrf"])
+        assert len({device for _, sharding in steps for device in sharding.device_set}) == 4
+        for text, sharding in steps:
+            assert sharding.shard_shape((2, 2, 8, 4)) == (2, 2 // shape[1], 8, 4)
+            assert not re.search("all-gather" if shape[1] > 1 else "all-gather|all-reduce|all-to-all|collective", text), re.findall('.* all-gather\\(.*', text)
+        with jax.log_compiles():
+            compiles.clear()
+            assert evaluate(tiny.randomized(model, seed=1)).hypotheses != expected.hypotheses
+            assert not compiles
+        steps.clear()
+
+    with tempfile.TemporaryDirectory() as folder:
+        decodax.Generator(model).save(folder)
+        loaded = decodax.load(folder, mesh=mesh)
+    weight = loaded.model.decoder.blocks[0].attention.qkv.weight.get_value()
+    assert weight.sharding.shard_shape(weight.shape) == (len(weight) // 2, 16)
+    views = [decoder_of(one.model).blocks[0].attention.qkv.weight.get_value() for one in replicas(loaded.model, None)]
+    assert buffers(*views) == buffers(weight)
+    found = loaded.score(INPUTS, INPUTS)
+    np.testing.assert_allclose([one[0].score for one in found], [one[0].score for one in scores], rtol=1e-5)
+
+    # Split over the data axis, as fully sharded training leaves them.
+    spread = jax.device_put(model, NamedSharding(mesh, PartitionSpec("data")))
+    assert buffers(*jax.tree.leaves([one.model for one in replicas(spread, mesh)])) == buffers(*jax.tree.leaves(spread))
+    assert evaluator()(spread).hypotheses == expected.hypotheses
+
+
+def buffers(*arrays):
+    return {shard.data.unsafe_buffer_pointer() for array in arrays for shard in array.addressable_shards}
+
+
+def two_processes(address, index):
+    jax.distributed.initialize(address, 2, index, coordinator_bind_address=address)
+    model, steps = tiny.model(), []
+    decode = scheduler.decode
+    scheduler.decode = lambda *given: steps.append(len(given[2])) or decode(*given)
+    spread = NamedSharding(jax.make_mesh((2,), ("data",)), PartitionSpec("data"))
+    spread = jax.tree.map(
+        lambda leaf: jax.make_array_from_callback(leaf.shape, spread, np.asarray(leaf).__getitem__), model
+    )
+    results = [evaluator([INPUTS[:5], INPUTS[5:7]][index])(model), evaluator(INPUTS[:7])(spread)]
+    print(json.dumps([steps, [[result.hypotheses, result["chrf"]] for result in results]]))
+
+
+if __name__ == "__main__":
+    two_processes(sys.argv[1], int(sys.argv[2])) if sys.argv[1:] else one_process()
