@@ -126,13 +126,12 @@ class Stored(struct.PyTreeNode):
         return self
 
     def write(self, new: "Stored", slots: Int[Array, "batch new"]) -> Self:
-        batch, kv_heads = self.keys.shape[:2]
-        # With the heads indexed too, XLA scatters in place and does not transpose the cache.
-        index = (jnp.arange(batch)[:, None, None], jnp.arange(kv_heads)[None, :, None], slots[:, None, :])
-        return self.replace(
-            keys=self.keys.at[index].set(new.keys, mode="drop"),
-            values=self.values.at[index].set(new.values, mode="drop"),
-        )
+        def head(array: Array, new: Array, slots: Array) -> Array:
+            return array.at[slots].set(new, mode="drop")
+
+        # Mapped over rows and heads, XLA scatters in place, and neither transposes the cache nor gathers its shards.
+        write = jax.vmap(jax.vmap(head, in_axes=(0, 0, None)))
+        return self.replace(keys=write(self.keys, new.keys, slots), values=write(self.values, new.values, slots))
 
     def at(self, tokens: Tokens, lineage: Bool[Array, "batch beams slots"] | None = None) -> Keys:
         return Keys(self.keys, self.values, tokens, lineage)

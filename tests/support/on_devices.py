@@ -51,7 +51,7 @@ def one_process():
         assert len({device for _, sharding in steps for device in sharding.device_set}) == 4
         for text, sharding in steps:
             assert sharding.shard_shape((2, 2, 8, 4)) == (2, 2 // shape[1], 8, 4)
-            assert not re.search("all-gather" if shape[1] > 1 else "all-gather|all-reduce|all-to-all|collective", text), re.findall('.* all-gather\\(.*', text)
+            assert not re.search("all-gather" if shape[1] > 1 else "all-gather|all-reduce|all-to-all|collective", text)
         with jax.log_compiles():
             compiles.clear()
             assert evaluate(tiny.randomized(model, seed=1)).hypotheses != expected.hypotheses
