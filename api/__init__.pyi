@@ -1,6 +1,10 @@
 # setup.cfg mounts the sibling folders under this package, which pyright sees only once it is installed.
 # pyright: reportMissingImports=false
 from .configs.base import Config as Config
+from .configs.constraints import Choices as Choices
+from .configs.constraints import JsonSchema as JsonSchema
+from .configs.constraints import Phrases as Phrases
+from .configs.constraints import Regex as Regex
 from .configs.layers import AttentionConfig as AttentionConfig
 from .configs.layers import BlockConfig as BlockConfig
 from .configs.layers import FeedForwardConfig as FeedForwardConfig
@@ -61,8 +65,11 @@ from .layers.protocol import build_layer as build_layer
 from .layers.states import DecoderStates as DecoderStates
 from .layers.tokens import Tokens as Tokens
 from .runtime.calibration import calibrate_entropy as calibrate_entropy
+from .runtime.checking import DecoderMismatch as DecoderMismatch
+from .runtime.checking import check_decoder as check_decoder
 from .runtime.evaluator import Evaluation as Evaluation
 from .runtime.evaluator import Evaluator as Evaluator
 from .runtime.generator import Generator as Generator
 from .runtime.generator import load as load
+from .runtime.inspection import inspect as inspect
 from .runtime.results import Result as Result

@@ -87,6 +87,7 @@ def load_ctranslate2(model: str, options: dict[str, Any], streams: int, batch_si
         # With `max_batch_size`, CTranslate2 sorts by length and hands the batches to its streams.
         size = min(batch_size, -(-len(rows) // streams))
         common = {"beam_size": options["num_beams"], "max_batch_size": size, "return_end_token": True}
+        common |= {name: options[name] for name in ("patience", "length_penalty") if name in options}
         if options.get("do_sample"):
             common |= {"sampling_topk": options["top_k"], "sampling_topp": options["top_p"]}
             common["num_hypotheses"] = options["num_return_sequences"]

@@ -20,6 +20,8 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 def _frozen(value: Any) -> Any:
     """Lists and NumPy values become the hashable Python values they stand for, and a mapping becomes its pairs."""
+    if type(value) in (int, str):
+        return value
     if isinstance(value, Mapping):
         value = list(value.items())
     if hasattr(value, "tolist"):
@@ -28,6 +30,8 @@ def _frozen(value: Any) -> Any:
 
 
 def _fits(value: Any, hint: Any) -> bool:
+    if type(value) is hint and hint is not float:
+        return True
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin in (types.UnionType, typing.Union):
         return any(_fits(value, option) for option in arguments)

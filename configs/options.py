@@ -5,7 +5,7 @@ from typing import Any
 
 from .base import suggestion
 from .sampling import EntropySampling, Sampling
-from .search import BeamSearch, Greedy, Search
+from .search import RULE_FIELDS, BeamSearch, Greedy, Search
 
 # In a checkpoint, they change no token.
 _INERT = (
@@ -20,8 +20,8 @@ _UNSUPPORTED_FILTERS = {"top_h": None, "typical_p": 1, "epsilon_cutoff": 0, "eta
 _UNSUPPORTED: dict[str, Any] = {
     **_UNSUPPORTED_FILTERS,
     **dict.fromkeys(("renormalize_logits", "remove_invalid_values", "token_healing"), False),
-    **dict.fromkeys(("encoder_no_repeat_ngram_size", "diversity_penalty", "penalty_alpha"), 0),
-    **dict.fromkeys(("encoder_repetition_penalty", "guidance_scale", "num_beam_groups"), 1),
+    **dict.fromkeys(("encoder_no_repeat_ngram_size", "penalty_alpha"), 0),
+    **dict.fromkeys(("encoder_repetition_penalty", "guidance_scale"), 1),
     **dict.fromkeys(("max_time", "sequence_bias", "exponential_decay_length_penalty"), None),
     **dict.fromkeys(("watermarking_config", "dola_layers", "constraints", "force_words_ids"), None),
     "forced_decoder_ids": None,
@@ -35,8 +35,10 @@ KNOWN = frozenset((*_FIELDS, *START_TOKENS, *_UNSUPPORTED)) - set(_INERT)
 _SAME_LIMIT = {"max_length": "max_new_tokens", "min_length": "min_new_tokens"}
 # What a strategy without the field does anyway.
 _NEUTRAL = {
-    **dict.fromkeys(("num_beams", "num_return_sequences", "length_penalty", "temperature", "top_p"), 1),
-    **dict.fromkeys(("top_k", "min_p", "early_stopping"), 0),
+    **dict.fromkeys(
+        ("num_beams", "num_return_sequences", "length_penalty", "temperature", "top_p", "num_beam_groups"), 1
+    ),
+    **dict.fromkeys(("top_k", "min_p", "early_stopping", "diversity_penalty", "return_live"), 0),
 }
 
 
@@ -57,6 +59,9 @@ def _inherited(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[st
             kept.pop(new, None)
         if new in given or new in kept:
             kept.pop(total, None)
+    for name, rule in RULE_FIELDS.items():
+        if (given.get("rule") or kept.get("rule", "transformers")) != rule:
+            kept.pop(name, None)
     for name in kept.keys() - _FIELDS:
         if not _is_off(name, value := kept.pop(name)):
             raise ValueError(

@@ -1,15 +1,17 @@
 """Search settings, under transformers' names. None means unset: `Generator` then takes the checkpoint's value."""
 
 import dataclasses
-from collections.abc import Hashable
-from typing import Literal, TypeVar
+from collections.abc import Callable, Hashable
+from typing import Any, Literal, TypeVar
 
 from .base import Config
+from .constraints import Constraint
 from .serialization import register
 
 DEFAULT_MAX_NEW_TOKENS = 512
 # Their automaton has a table of this many rows by the vocabulary.
 MOST_STOP_BYTES = 1024
+RULE_FIELDS = {"early_stopping": "transformers", "patience": "ctranslate2"}
 
 _Item = TypeVar("_Item")
 
@@ -34,6 +36,7 @@ class Search(Config):
         frequency_penalty: Is taken off once for each time.
         logit_bias: `{token id: amount to add}`.
         stop_sequences: Like `stop_strings`, they end a row with the token that completes one.
+        constraint: `Choices`, `Regex`, `JsonSchema` or `Phrases`.
         output_metrics: Results hold the uncertainty `Metrics` of each step.
         output_attentions: Results hold each step's attention weights.
         processors: Your own `Processor`s, or configs registered with `build_processor`. They run last.
@@ -57,6 +60,7 @@ class Search(Config):
     begin_suppress_tokens: tuple[int, ...] | None = None
     stop_sequences: tuple[tuple[int, ...], ...] | None = None
     stop_strings: str | tuple[str, ...] | None = None
+    constraint: Constraint | None = None
     output_metrics: bool = False
     output_attentions: bool = False
     processors: tuple[Hashable, ...] = ()
@@ -81,6 +85,7 @@ class Search(Config):
         named = {name: as_tuple(getattr(self, name)) for name in (*single, "suppress_tokens", "begin_suppress_tokens")}
         for name in ("bad_words_ids", "stop_sequences"):
             named[name] = tuple(token for word in getattr(self, name) or () for token in word)
+        named["constraint"] = self.constraint.token_ids() if self.constraint else ()
         return named | {"logit_bias": tuple(token for token, _ in self.logit_bias or ())}
 
     def check_ids(self, vocab_size: int | None) -> None:
@@ -106,21 +111,39 @@ class BeamSearch(Search):
     Attributes:
         num_return_sequences: Unset is 1.
         length_penalty: The exponent α; unset is 1.
-        length_penalty_form: A score is the summed log-probs over n**α ("power") or ((5 + n) / 6)**α ("gnmt").
-        early_stopping: Once `num_beams` sequences are finished, True stops; False (and unset) stops when the best
-            live beam would lose at its present length; "never" stops when it would lose at any length.
+        length_penalty_form: A score is the summed log-probs over n**α ("power"), ((5 + n) / 6)**α ("gnmt"), or
+            `function(n, α)`, which takes arrays and is positive and monotonic in n.
         rule: Whose beam search this reproduces.
+        early_stopping: For transformers' rule. Once `num_beams` sequences are finished, True stops; False (and unset)
+            stops when the best live beam would lose at its present length; "never", when it would lose at any.
+        patience: For CTranslate2's rule, which stops once `num_beams * patience` are finished; unset is 1.
+        num_beam_groups: The beams search in this many groups, one after the other at each step.
+        diversity_penalty: Is taken off a token's log-prob for each beam of an earlier group that has just taken it.
+        return_live: Results also hold the beams that were unfinished when the search stopped.
     """
 
     num_beams: int = 4
     num_return_sequences: int | None = None
     length_penalty: float | None = None
-    length_penalty_form: Literal["power", "gnmt"] = "power"
+    length_penalty_form: Literal["power", "gnmt"] | Callable[[Any, Any], Any] = "power"
+    rule: Literal["transformers", "axlearn", "ctranslate2"] = "transformers"
     early_stopping: bool | Literal["never"] | None = None
-    rule: Literal["transformers"] = "transformers"
+    patience: float | None = None
+    num_beam_groups: int | None = None
+    diversity_penalty: float | None = None
+    return_live: bool = False
 
     def validate(self) -> None:
         super().validate()
-        self._at_least(1, "num_beams", "num_return_sequences")
+        self._at_least(1, "num_beams", "num_return_sequences", "num_beam_groups")
+        self._at_least(0, "diversity_penalty")
+        self._positive("patience")
         if (self.num_return_sequences or 1) > self.num_beams:
             raise ValueError(f"num_return_sequences={self.num_return_sequences} exceeds num_beams={self.num_beams}")
+        for name, rule in RULE_FIELDS.items():
+            if getattr(self, name) is not None and self.rule != rule:
+                raise ValueError(f"{name} belongs to rule={rule!r}, and the rule is {self.rule!r}")
+        if self.num_beams % (groups := self.num_beam_groups or 1):
+            raise ValueError(f"num_beams={self.num_beams} must be a multiple of num_beam_groups={groups}")
+        if self.diversity_penalty and groups == 1:
+            raise ValueError("diversity_penalty needs num_beam_groups of 2 or more")

@@ -68,6 +68,8 @@ class Hypotheses(struct.PyTreeNode):
         metrics: With `output_metrics`, those of the step that chose each token.
         attentions: With `output_attentions`, that step's weight on each position of the prefix and the tokens.
         branches: The entropy sampler's, at each step.
+        live: With `return_live`, the `num_beams` that were unfinished when the search stopped.
+        trace: For `inspect`, each beam's move at each step.
     """
 
     tokens: Int[Array, "batch results steps"]
@@ -79,3 +81,5 @@ class Hypotheses(struct.PyTreeNode):
     attentions: Float[Array, "batch results steps layers heads positions"] | None = None
     cross_attentions: Float[Array, "batch results steps layers heads source"] | None = None
     branches: Labels | None = None
+    live: "Hypotheses | None" = None
+    trace: Any = None

@@ -20,7 +20,7 @@ from .state import Choice, Finished, Move, Prediction, SearchState, pick
 from .top_k import log_total
 
 
-@functools.partial(jax.jit, static_argnames="plan")
+@jax.jit
 def init(
     plan: Plan,
     cache: Any,
@@ -45,12 +45,16 @@ def init(
         step=zeros[:, 0],
         done=jnp.zeros(batch, bool),
         history=jnp.repeat(jnp.pad(prefix, ((0, 0), (0, plan.steps)))[:, None], num_beams, axis=1),
-        # All the beams start out equal, so only one is live.
-        sums=blank.log_prob.at[:, 1:].set(-jnp.inf if plan.is_beam_search else 0),
+        # All the beams start out equal, so only one of each group is live.
+        sums=(blank.log_prob - jnp.inf).at[:, :: plan.group_size].set(0),
         last=blank.replace(token=zeros + token[:, None]),
         trace=jax.tree.map(lambda array: jnp.repeat(array[:, None], plan.steps, axis=1), blank),
         finished=Finished(blank.log_prob - jnp.inf, zeros, zeros + EMPTY, blank),
+        nodes=None if settings.constraint_start is None else zeros + settings.constraint_start[:, None],
     )
+    if plan.is_beam_search:
+        tally = jnp.zeros((batch, num_beams // plan.group_size, 2), jnp.int32)
+        state = state.replace(tally=tally, stranded=state.finished)
     state = state.replace(processor_state=processor_of(plan).init(state.context()))
     full = limit < 1
     return state.replace(done=full, finished=unfinished(plan, state, CONTEXT).where(full[:, None], state.finished))
@@ -105,7 +109,10 @@ def step(plan: Plan, tokens_to_scores: TokensToScores, state: SearchState) -> Se
         history=history.at[rows, :, state.prefix_length + at].set(move.token, mode="drop"),
         sums=choice.sums,
         last=move,
-        trace=record(state.trace, move),
+        trace=record(state.trace, move.replace(token=jnp.where(choice.sums > -jnp.inf, move.token, -1))),
+        tally=choice.tally,
+        stranded=choice.stranded,
+        nodes=plan.automaton and plan.automaton.after(pick(state.nodes, move.parent), move.token),  # pyright: ignore[reportArgumentType]
         notes=record(state.notes, _notes(plan, context, choice)) if plan.observes else None,
         finished=state.finished.where(state.done[:, None], choice.finished),
     )
@@ -119,10 +126,23 @@ def with_notes(plan: Plan, tokens_to_scores: TokensToScores, state: SearchState)
     return state.replace(notes=jax.tree.map(jnp.zeros_like, shapes))
 
 
-@functools.partial(jax.jit, static_argnames="plan")
+@jax.jit
 def finish(plan: Plan, state: SearchState) -> Hypotheses:
-    """Follows each result's parents back through the trace."""
-    best = jax.tree.map(lambda array: array[:, : plan.num_results], state.finished)
+    """Each row's results, which for a row that is not done are those so far."""
+    found = _results(plan, state, state.finished, plan.num_beams if plan.keeps_trace else plan.num_results)
+    if state.stranded is not None and plan.beam_search.return_live:
+        found = found.replace(live=_results(plan, state, state.stranded, plan.num_beams))
+    if plan.keeps_trace:
+        taken = jnp.arange(plan.steps)[None, :, None] < state.step[:, None, None]
+        found = found.replace(trace=state.trace.replace(token=jnp.where(taken, state.trace.token, -1)))
+    return found
+
+
+def _results(plan: Plan, state: SearchState, ended: Finished, count: int) -> Hypotheses:
+    """Follows the parents of the best ones back through the trace."""
+    if plan.is_beam_search and (plan.has_phrases or plan.group_size < plan.num_beams):
+        ended = pick(ended, jnp.argsort(-ended.score, axis=1))
+    best = jax.tree.map(lambda array: array[:, :count], ended)
     longest, (batch, count) = best.length.max(), best.length.shape
 
     def back(turn: Int[Array, ""], carry: tuple[Array, Move]) -> tuple[Array, Move]:

@@ -8,7 +8,7 @@ from ..configs.sampling import Sampling
 from . import entropy
 from .builtin_processors import processor_of
 from .draw import draw
-from .endings import ending, unfinished
+from .endings import constrained, ending, unfinished
 from .hypotheses import DEAD_END, EMPTY, NAN
 from .plan import Plan
 from .processors import Context, Scores
@@ -51,6 +51,7 @@ def _tokens(
 def choose(plan: Plan, state: SearchState, prediction: Prediction, context: Context) -> Choice:
     shape, processor = state.sums.shape, processor_of(plan)
     scores, processor_state = processor.update(prediction.scores, state.processor_state, context)
+    scores = constrained(plan, state, scores)
     token, best, branch = jax.tree.map(lambda array: array.reshape(shape), _tokens(plan, scores, context))
     parent = jnp.broadcast_to(jnp.arange(shape[1])[None], shape)
     move, stopped = Move(token, parent, prediction.log_prob(parent, token)), False
@@ -58,7 +59,7 @@ def choose(plan: Plan, state: SearchState, prediction: Prediction, context: Cont
         stopped = processor.stops(token.reshape(-1, 1), processor_state, context).reshape(shape)
     sums = state.sums + move.log_prob
     finished = Finished(
-        sums, jnp.broadcast_to(state.step[:, None] + 1, shape), ending(plan, state, token, stopped), move
+        sums, jnp.broadcast_to(state.step[:, None] + 1, shape), ending(plan, state, token, stopped, state.nodes), move
     )
 
     broken = prediction.faulty | jnp.isnan(best)

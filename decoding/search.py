@@ -37,7 +37,7 @@ def beam_search(
         cache: Any pytree with one row for each input, holding its prefix up to, not including, the last token.
         prefix: Right-padded to `lengths`, with at least one token a row.
         config: One for all the rows, or one for each.
-        tokenizer: Only `stop_strings` needs it.
+        tokenizer: Only stop strings and constraints on text need it.
         loop: "python" takes one step at a time, so that a debugger or `print` sees values. It cannot be jitted.
     """
     return _search(BeamSearch, tokens_to_scores, cache, prefix, lengths, config, tokenizer, loop)
@@ -82,7 +82,7 @@ def _run(plan: Plan, tokens_to_scores: TokensToScores, state: SearchState) -> Hy
     return steps.finish(plan, state)
 
 
-_run_compiled = jax.jit(_run, static_argnames="plan")
+_run_compiled = jax.jit(_run)
 
 
 def _search(
@@ -103,6 +103,7 @@ def _search(
     if loop not in ("lax", "python"):
         raise ValueError(f"loop must be 'lax' or 'python', got {loop!r}")
     plan, settings = split(configs, tokenizer)
+    plan = jax.device_put(plan)
     settings = settings.with_key(key) if kind is Sampling else settings
     if plan.observes and isinstance(tokens_to_scores, DecoderScores):
         tokens_to_scores = tokens_to_scores.replace(attention=True)

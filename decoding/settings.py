@@ -45,6 +45,8 @@ class Settings(struct.PyTreeNode):
     presence_penalty: Float[Array, " rows"]
     frequency_penalty: Float[Array, " rows"]
     length_penalty: Float[Array, " rows"]
+    diversity_penalty: Float[Array, " rows"]
+    constraint_start: Int[Array, " rows"] | None = None
     filters: Filters | None = None
     thresholds: Thresholds | None = None
     key: UInt32[Array, "rows 2"] | None = None

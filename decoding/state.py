@@ -22,7 +22,9 @@ class Move(struct.PyTreeNode):
 
 
 class Finished(struct.PyTreeNode):
-    """Ended beams, best first, or samples in their own places. The trace holds all but the last move of each."""
+    """Ended beams, best first in each group, or samples in their own places.
+
+    The trace holds all but the last move of each."""
 
     score: Float[Array, "batch beams"]
     length: Int[Array, "batch beams"]
@@ -56,6 +58,8 @@ class Choice(struct.PyTreeNode):
     done: Bool[Array, " batch"]
     processor_state: Any
     branch: Int[Array, "batch beams"] | None = None
+    tally: Int[Array, "batch groups 2"] | None = None
+    stranded: Finished | None = None
 
 
 class SearchState(struct.PyTreeNode):
@@ -64,6 +68,9 @@ class SearchState(struct.PyTreeNode):
     Attributes:
         limit: The most steps that a row can take.
         sums: -inf for a beam slot that is not in use, and for a sample that has ended.
+        tally: For each group of beams, how many sequences have finished, and how many as a step's top candidate.
+        stranded: The live beams as results, kept from when their group stopped.
+        nodes: Where each beam stands in the plan's automaton.
         notes: Like `trace`, by step and then by the beam that was fed.
     """
 
@@ -79,6 +86,9 @@ class SearchState(struct.PyTreeNode):
     last: Move
     trace: Move  # [batch, steps, beams]
     finished: Finished
+    tally: Int[Array, "batch groups 2"] | None = None
+    stranded: Finished | None = None
+    nodes: Int[Array, "batch beams"] | None = None
     notes: dict[str, Any] | None = None
 
     @property

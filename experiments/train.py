@@ -15,7 +15,7 @@ import sys
 import time
 from typing import Any
 
-from decodax.runtime.extras import require
+from decodax.configs.extras import require
 
 require("experiments", "orbax.checkpoint", "tensorboardX", "matplotlib")
 

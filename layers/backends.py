@@ -8,6 +8,7 @@ import jax
 
 from ..configs.layers import Backend
 from .blockwise import attend_blockwise
+from .indexed import attend_by_index
 from .paged import attend_paged, filled_pages, page_size
 from .softmax import Keys, Partial, Pattern, Queries, attend_densely
 from .tokens import regroup
@@ -29,6 +30,8 @@ def _attend_in_search(queries: Queries, keys: Keys, pattern: Pattern) -> Partial
 
 def _attend_part(queries: Queries, keys: Keys, pattern: Pattern, backend: Backend, searching: bool) -> Partial:
     target, (rows, _, source, _) = queries.vectors.shape[3], keys.keys.shape
+    if keys.ancestors is not None:
+        return attend_by_index(queries, keys, pattern)
     if rows != (batch := len(queries.vectors)):
         # Each of an input's rows has keys of its own.
         apart = Queries(regroup(queries.vectors, rows, axis=3), queries.tokens.regroup(rows))

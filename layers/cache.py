@@ -2,7 +2,8 @@
 
 Before a search, tokens go to the prompt part, one copy for each input. `fork` adds a generated part that all of an
 input's beams write to. Each new token takes the lowest slot that no live beam descends from, so the slots in use stay
-near the front, and number far fewer than beams × steps. Rows that never change parent (samples, or continuations to
+near the front, and number far fewer than beams × steps. A mask over them costs the square of the beams, so wide beams
+keep their ancestors' slots as indices. Rows that never change parent (samples, or continuations to
 score) are `split` instead: each gets a generated part of its own, which fills as a prompt does.
 """
 
@@ -15,6 +16,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .softmax import Keys
 from .tokens import Tokens, regroup
+
+# From this many beams on, reading by index is faster than masking.
+WIDE = 32
 
 
 def _generated_capacity(window: int | None, num_beams: int, steps: int) -> int:
@@ -37,6 +41,7 @@ class Placement(struct.PyTreeNode):
     prompt: Tokens
     generated: Tokens | None = None
     lineage: Bool[Array, "batch beams generated"] | None = None
+    ancestors: Int[Array, "batch beams steps"] | None = None
     fresh: Tokens | None = None
 
 
@@ -47,6 +52,7 @@ class SlotTable(struct.PyTreeNode):
     prompt: Int[Array, "batch prompt"]
     generated: Int[Array, "rows generated"] | None = None
     lineage: Bool[Array, "batch beams generated"] | None = None
+    ancestors: Int[Array, "batch beams steps"] | None = None
 
     def _with_generated(self, rows: int, capacity: int) -> Self:
         if self.generated is not None:
@@ -55,14 +61,18 @@ class SlotTable(struct.PyTreeNode):
 
     def fork(self, num_beams: int, steps: int) -> Self:
         batch, capacity = len(self.prompt), _generated_capacity(self.window, num_beams, steps)
+        if num_beams >= WIDE:
+            steps = capacity // num_beams
+            return self._with_generated(batch, steps).replace(ancestors=jnp.zeros((batch, num_beams, steps), jnp.int32))
         return self._with_generated(batch, capacity).replace(lineage=jnp.zeros((batch, num_beams, capacity), bool))
 
     def split(self, count: int, steps: int) -> Self:
         return self._with_generated(len(self.prompt) * count, _generated_capacity(self.window, 1, steps))
 
     def follow(self, parents: Int[Array, "batch beams"]) -> Self:
-        assert self.lineage is not None
-        return self.replace(lineage=jnp.take_along_axis(self.lineage, parents[:, :, None], axis=1))
+        tables = (self.lineage, self.ancestors)
+        lineage, ancestors = jax.tree.map(lambda table: jnp.take_along_axis(table, parents[:, :, None], axis=1), tables)
+        return self.replace(lineage=lineage, ancestors=ancestors)
 
     def holds(self, time_step: Int[Array, " batch"], count: Int[Array, " batch"]) -> Bool[Array, " batch"]:
         """Whether the prompt part has each key that `count` more tokens need, and room for their own."""
@@ -74,7 +84,12 @@ class SlotTable(struct.PyTreeNode):
     def place(self, tokens: Tokens) -> tuple[Self, Placement]:
         if self.generated is None:
             return self._place_in_prompt(tokens)
-        table, placement = self._place_in_own(tokens) if self.lineage is None else self._place_in_shared(tokens)
+        if self.lineage is None and self.ancestors is None:
+            table, placement = self._place_in_own(tokens)
+        elif tokens.position.shape[1] != 1:
+            raise ValueError(f"a cache that is forked into beams takes 1 token a step, got {tokens.position.shape[1]}")
+        else:
+            table, placement = self._place_by_step(tokens) if self.lineage is None else self._place_in_shared(tokens)
         prompt = self._before(tokens.regroup(len(self.prompt)).position[:, :1])
         return table.replace(prompt=prompt), placement.replace(prompt=_as_tokens(prompt))
 
@@ -97,10 +112,19 @@ class SlotTable(struct.PyTreeNode):
         own, placement = self.replace(prompt=self.generated)._place_in_prompt(tokens)
         return self.replace(generated=own.prompt), placement.replace(generated=placement.prompt)
 
+    def _place_by_step(self, tokens: Tokens) -> tuple[Self, Placement]:
+        """Each step has a position and a run of slots, one for each beam. The first empty or the oldest is taken."""
+        assert self.generated is not None and self.ancestors is not None
+        batch, num_beams, _ = self.ancestors.shape
+        rows, step = jnp.arange(batch), self.generated.argmin(axis=1).astype(jnp.int32)
+        slots = step[:, None] * num_beams + jnp.arange(num_beams, dtype=jnp.int32)[None]
+        generated = self.generated.at[rows, step].set(tokens.regroup(batch).position[:, 0])
+        ancestors = self.ancestors.at[rows, :, step].set(slots)
+        placement = Placement(slots, _as_tokens(self.prompt), _as_tokens(generated), ancestors=ancestors)
+        return self.replace(generated=generated, ancestors=ancestors), placement
+
     def _place_in_shared(self, tokens: Tokens) -> tuple[Self, Placement]:
         assert self.generated is not None and self.lineage is not None
-        if tokens.position.shape[1] != 1:
-            raise ValueError(f"a cache that is forked into beams takes 1 token a step, got {tokens.position.shape[1]}")
         batch, num_beams, capacity = self.lineage.shape
         position, lineage = tokens.regroup(batch).position, self.lineage
         if self.window:
@@ -133,14 +157,16 @@ class Stored(struct.PyTreeNode):
         write = jax.vmap(jax.vmap(head, in_axes=(0, 0, None)))
         return self.replace(keys=write(self.keys, new.keys, slots), values=write(self.values, new.values, slots))
 
-    def at(self, tokens: Tokens, lineage: Bool[Array, "batch beams slots"] | None = None) -> Keys:
-        return Keys(self.keys, self.values, tokens, lineage)
+    def at(self, tokens: Tokens) -> Keys:
+        return Keys(self.keys, self.values, tokens)
 
     def extend(self, new: "Stored", placement: Placement, tokens: Tokens) -> tuple[Self, list[Keys]]:
         written = self.write(new, placement.slots)
         if placement.fresh is not None:
             return written, [self.at(tokens), new.at(placement.fresh)]
-        return written, [written.at(tokens, placement.lineage).replace(growing=True)]
+        return written, [
+            written.at(tokens).replace(lineage=placement.lineage, ancestors=placement.ancestors, growing=True)
+        ]
 
 
 class KeyValueCache(struct.PyTreeNode):

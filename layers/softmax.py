@@ -5,7 +5,7 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ..configs.masks import Mask
 from .biases import Bias
@@ -29,6 +29,7 @@ class Keys(struct.PyTreeNode):
 
     Attributes:
         lineage: Under beam search, which of them are each query's ancestors.
+        ancestors: In its place for wide beams, their slots. `tokens` then has an entry for each step.
         growing: They are still being written, so many slots may be empty.
     """
 
@@ -36,6 +37,7 @@ class Keys(struct.PyTreeNode):
     values: Float[Array, "batch kv_heads source head_dim"]
     tokens: Tokens
     lineage: Bool[Array, "batch target source"] | None = None
+    ancestors: Int[Array, "batch target steps"] | None = None
     growing: bool = struct.field(pytree_node=False, default=False)
 
 

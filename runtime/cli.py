@@ -9,12 +9,13 @@ from absl.flags import Error as FlagError
 from absl.flags import UnrecognizedFlagError
 
 from ..configs.base import suggestion
+from ..configs.extras import MissingExtra
 from . import flags
 from .commands import COMMANDS
-from .extras import MissingExtra
 
 USAGE = """usage: decodax generate MODEL [TEXT...] [flags]
        decodax evaluate MODEL --source=FILE --reference=FILE [flags]
+       decodax inspect MODEL TEXT --output=FILE.png|FILE.svg [flags]
 
 MODEL is a folder or a Hugging Face id. generate reads its TEXT arguments, or else --input or standard input.
 Search flags that are not given come from the checkpoint. Put -- before a text that starts with a dash.

@@ -13,6 +13,7 @@ from typing import Any
 import platformdirs
 from absl.flags import FlagValues
 
+from ..configs.extras import require
 from ..configs.serialization import to_json
 from .flags import search_options
 from .printing import one_line, record, report
@@ -56,7 +57,7 @@ def _in_its_terms(place: Callable[[int], str]) -> Iterator[None]:
 
 
 def _answers(
-    generator: Any, items: Iterable[Any], from_file: bool, values: FlagValues
+    generator: Any, items: Iterable[Any], from_file: bool, values: FlagValues, options: dict[str, Any]
 ) -> Iterator[tuple[Any, list[Any]]]:
     """Each item with its results. A file's blank line has none, so that the output stays aligned with it."""
     waiting: collections.deque[tuple[int, Any]] = collections.deque()
@@ -71,7 +72,7 @@ def _answers(
 
     unit = f"{name_of(values.input)}, line" if from_file else "text"
     with _in_its_terms(lambda index: f"{unit} {waiting[index - answered][0]}"):
-        for results in generator.generate_each(prompts(), slots=values.slots, **search_options(values)):
+        for results in generator.generate_each(prompts(), slots=values.slots, **options):
             number, item = waiting.popleft()
             yield from itertools.repeat(("", []), number - 1 - lines)
             yield item, results
@@ -79,9 +80,9 @@ def _answers(
     yield from itertools.repeat(("", []), read - lines)
 
 
-def _stream(generator: Any, text: str, values: FlagValues) -> int:
+def _stream(generator: Any, text: str, values: FlagValues, options: dict[str, Any]) -> int:
     with _in_its_terms(lambda _: "the text"):
-        pieces = generator.stream(_prompt(text, values), **search_options(values))
+        pieces = generator.stream(_prompt(text, values), **options)
     for piece in pieces:
         print(piece, end="", flush=True)
     print()
@@ -89,8 +90,8 @@ def _stream(generator: Any, text: str, values: FlagValues) -> int:
 
 
 def generate(model: str, texts: list[str], values: FlagValues) -> int:
-    if texts and any(values[name].present for name in ("input", "field", "encoding")):
-        raise ValueError("give either TEXT arguments or --input, --field and --encoding, not both")
+    if texts and any(values[name].present for name in ("input", "field")):
+        raise ValueError("give either TEXT arguments or --input, not both")
     check_output(values.output, *([] if texts else [values.input]))
     options, items = search_options(values), iter(texts or read_items(values.input, values.encoding, values.field))
     # A file that cannot be read is refused before the model loads.
@@ -98,11 +99,11 @@ def generate(model: str, texts: list[str], values: FlagValues) -> int:
     generator, reasons = _load(model, values), collections.Counter()
     count = (generator.defaults | options).get("num_return_sequences") or 1
     if len(start) == count == 1 and start[0] and sys.stdout.isatty() and values.format == "text" and not values.output:
-        return _stream(generator, start[0], values)
+        return _stream(generator, start[0], values, options)
     output = Output(values.output)
     try:
         with output:
-            for item, results in _answers(generator, itertools.chain(start, items), not texts, values):
+            for item, results in _answers(generator, itertools.chain(start, items), not texts, values, options):
                 output.write(record(item, results, values.format, count, escaped=len(texts) != 1 or count > 1))
                 reasons.update(result.finish_reason for result in results[:1])
     except BaseException as error:
@@ -150,4 +151,17 @@ def evaluate(model: str, texts: list[str], values: FlagValues) -> int:
     return report(collections.Counter(filter(None, result.finish_reasons)))
 
 
-COMMANDS = {"generate": generate, "evaluate": evaluate}
+def inspect(model: str, texts: list[str], values: FlagValues) -> int:
+    if len(texts) != 1 or not values.output:
+        raise ValueError("usage: decodax inspect MODEL TEXT --output=FILE.png|FILE.svg")
+    check_output(values.output)
+    require("plots", "matplotlib")
+    from . import inspection
+
+    options = search_options(values)
+    with _in_its_terms(lambda _: "the text"):
+        inspection.inspect(_load(model, values), [_prompt(texts[0], values)], path=values.output, **options)
+    return 0
+
+
+COMMANDS = {"generate": generate, "evaluate": evaluate, "inspect": inspect}

@@ -1,8 +1,11 @@
 """Finds the whole copies of a model on a mesh. Each decodes its share of the rows, and never waits for another."""
 
+import contextlib
 import dataclasses
 import functools
 import os
+import pathlib
+import resource
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -25,9 +28,15 @@ class Replica:
 
 
 def device_memory() -> int:
-    """In bytes. On the CPU, the machine's."""
-    stats = jax.local_devices()[0].memory_stats()
-    return stats["bytes_limit"] if stats else os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    """In bytes. On the CPU, the machine's, or less if a container or `ulimit` caps it."""
+    if stats := jax.local_devices()[0].memory_stats():
+        return stats["bytes_limit"]
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    limits += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(pathlib.Path("/sys/fs/cgroup", name).read_text()))
+    return min(limit for limit in limits if limit > 0)
 
 
 def outside_mesh(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:

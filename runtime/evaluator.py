@@ -121,6 +121,8 @@ class Evaluator:
         sources, references, mine = _whole_set(*self._examples)
         planner = Planner(model.config, self._tokenizer, self._defaults, self._tokenizer_config)
         [config], prefixes = planner.configs(self._config, self._options, 1), [self._prefix] * len(sources)
+        if config.output_metrics or config.output_attentions or getattr(config, "return_live", False):
+            raise ValueError("an evaluation keeps only texts; for metrics, attentions or live beams, use Generator")
         blank = {index for index, source in enumerate(sources) if source is None}
         stand_ins = [[0] if source is None else source for source in sources]
         plan, requests = planner.searches(

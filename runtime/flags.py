@@ -6,7 +6,9 @@ from typing import Any
 
 from absl import flags
 
+from ..configs.constraints import Choices, Constraint, JsonSchema, Phrases, Regex
 from ..configs.search import DEFAULT_MAX_NEW_TOKENS
+from .text_files import read_lines
 
 _SEARCH_FLAGS = {
     "num_beams": "1 is greedy search.",
@@ -17,7 +19,11 @@ _SEARCH_FLAGS = {
     "min_length": "As min_new_tokens, but counting the decoder's prefix.",
     "length_penalty": "The exponent of the length that divides a beam's score.",
     "length_penalty_form": "power or gnmt.",
-    "early_stopping": "true, false or never.",
+    "rule": "Whose beam search to run: transformers, axlearn or ctranslate2.",
+    "early_stopping": "true, false or never, for transformers' rule.",
+    "patience": "For ctranslate2's rule, it stops once num_beams times this many have finished.",
+    "num_beam_groups": "Diverse beam search, in this many groups.",
+    "diversity_penalty": "For taking a token that an earlier group has just taken.",
     "repetition_penalty": "Above 1 discourages tokens that have appeared.",
     "no_repeat_ngram_size": "Bans repeating any n-gram of this size.",
     "eos_token_id": "An id, or a list such as [1,2].",
@@ -36,16 +42,27 @@ _SEARCH_FLAGS = {
     "min_p": "Samples among tokens with at least this share of the top probability.",
     "seed": "Makes sampling repeatable.",
 }
-_TYPED_SEARCH_FLAGS = ("do_sample", "output_metrics", "stop_strings")
+_TYPED_SEARCH_FLAGS = ("do_sample", "output_metrics", "stop_strings", "return_live")
 # Arguments of `Generator` and `Evaluator`, and what has no spelling as text.
 _NOT_OPTIONS = (
     *("self", "inputs", "item", "config", "decoder_prefixes", "key", "progress", "processors", "mesh", "metrics"),
-    *("tokenizer", "sources", "references", "defaults", "tokenizer_config", "generator", "path"),
+    *(
+        "tokenizer",
+        "sources",
+        "references",
+        "defaults",
+        "tokenizer_config",
+        "generator",
+        "path",
+        "constraint",
+        "widest",
+    ),
 )
 # The flags that only some commands take.
 _ONLY = {
-    "generate": ("input", "field", "format", "slots", "encoding"),
-    "evaluate": ("source", "reference", "field", "reference_field", "metrics", "slots", "encoding"),
+    "generate": ("input", "field", "format", "slots"),
+    "inspect": (),
+    "evaluate": ("source", "reference", "field", "reference_field", "metrics", "slots"),
 }
 
 
@@ -73,6 +90,11 @@ def define() -> flags.FlagValues:
     flags.DEFINE_bool("do_sample", None, "Draw tokens at random.", **into)
     flags.DEFINE_bool("output_metrics", None, "Add each step's uncertainty to jsonl.", **into)
     flags.DEFINE_multi_string("stop_strings", None, "Text that ends an output. Repeat the flag for several.", **into)
+    flags.DEFINE_bool("return_live", None, "Add the unfinished beams to jsonl.", **into)
+    flags.DEFINE_string("choices", None, "A file whose lines are the only allowed outputs.", **into)
+    flags.DEFINE_string("regex", None, "A pattern that each output must match.", **into)
+    flags.DEFINE_string("json_schema", None, "A file with the schema that each output must fit.", **into)
+    flags.DEFINE_multi_string("phrases", None, "Text that each output must hold. Repeat the flag for several.", **into)
     flags.DEFINE_multi_string("option", [], "NAME=VALUE for any other search option.", **into)
     for name, meaning in _SEARCH_FLAGS.items():
         flags.DEFINE_string(name, None, meaning, **into)
@@ -93,6 +115,18 @@ def check_command(command: str, values: flags.FlagValues) -> None:
             raise ValueError(f"{command} does not take --{name}")
 
 
+def _constraint(values: flags.FlagValues) -> dict[str, Constraint]:
+    makers = {
+        "choices": lambda path: Choices(tuple(line for line in read_lines(path, values.encoding) if line.strip())),
+        "json_schema": lambda path: JsonSchema("\n".join(read_lines(path, values.encoding))),
+        "regex": Regex,
+        "phrases": Phrases,
+    }
+    if len(given := [name for name in makers if values[name].present]) > 1:
+        raise ValueError(f"a search takes one constraint, got --{given[0]} and --{given[1]}")
+    return {"constraint": makers[name](values[name].value) for name in given}  # noqa: B035 (there is at most one)
+
+
 def search_options(values: flags.FlagValues) -> dict[str, Any]:
     """The keyword arguments that every command passes on."""
     options = {name: parse_value(getattr(values, name)) for name in _SEARCH_FLAGS if values[name].present}
@@ -104,7 +138,7 @@ def search_options(values: flags.FlagValues) -> dict[str, Any]:
                 f"--option takes NAME=VALUE for a search option that has no flag of its own, got {option!r}"
             )
         options[name] = parse_value(value)
-    for name in ("output_metrics", "output_attentions"):
+    for name in ("output_metrics", "output_attentions", "return_live"):
         if options.get(name) and values.format != "jsonl":
             raise ValueError(f"text output cannot show {name}; add --format=jsonl")
-    return options | {"truncate": values.truncate, "decoder_prefix": values.decoder_prefix}
+    return options | _constraint(values) | {"truncate": values.truncate, "decoder_prefix": values.decoder_prefix}

@@ -1,5 +1,6 @@
 """Text in, text out."""
 
+import dataclasses
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -116,11 +117,9 @@ class Generator:
 
         The arguments are those of `generate`.
         """
-        if len(items := as_batch(item)) != 1:
-            raise ValueError(f"stream takes one input, got {len(items)}")
         if self.tokenizer is None:
             raise ValueError("stream gives text, but there is no tokenizer")
-        plan, [request] = self._planner().searches(items, config, options, [decoder_prefix], truncate, seed, key)
+        plan, request = self._planner().search(item, config, decoder_prefix, truncate, seed, key, **options)
         if plan.num_results > 1 and not plan.is_beam_search:
             raise ValueError(f"stream follows one sample, got num_return_sequences={plan.num_results}")
         return TextStream(replicas(self.model, self.mesh)[0], self.tokenizer, plan, request)
@@ -165,6 +164,18 @@ class Generator:
 
     def _planner(self) -> Planner:
         return Planner(self.model.config, self.tokenizer, self.defaults, self.tokenizer_config)
+
+    @outside_mesh
+    def _traced(
+        self, item: Any, config: Search | None, widest: int, **options: Any
+    ) -> tuple[Request, Any, list[Result]]:
+        """For `inspect`: every beam's moves, and all that finished."""
+        plan, request = self._planner().search(item, config, **options)
+        if plan.num_beams > widest:
+            raise ValueError(f"a picture holds {widest} beams or samples, got {plan.num_beams}")
+        plan = dataclasses.replace(plan, keeps_trace=True)
+        [(_, found)] = scheduler.decode(replicas(self.model, self.mesh), plan, [request], None)
+        return request, found.trace, results_of(found, request, self.tokenizer)
 
     @outside_mesh
     def _decode(

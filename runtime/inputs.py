@@ -13,6 +13,7 @@ from ..configs.search import Search
 from ..decoding.plan import most_steps
 from ..decoding.prefixes import token_list
 from . import chat
+from .text_files import LONGEST_TEXT
 
 WINDOW, _WINDOW_CHARACTERS = 1024, 2**18
 
@@ -110,6 +111,8 @@ class InputReader:
         if isinstance(item, str):
             if self.tokenizer is None:
                 raise ValueError(f"{name} is text, but there is no tokenizer (no tokenizer.json); pass token ids")
+            if len(item) > LONGEST_TEXT:
+                raise ValueError(f"{name} has {len(item):,} characters, and the limit is {LONGEST_TEXT:,}; split it")
             try:
                 item.encode()
             except UnicodeEncodeError as error:

@@ -17,7 +17,7 @@ from ..configs.sampling import Sampling
 from ..configs.search import Greedy, Search
 from ..decoding.plan import Plan, most_steps, split
 from ..decoding.settings import Settings
-from .inputs import InputReader
+from .inputs import InputReader, as_batch
 from .shapes import Request, bucket
 
 
@@ -86,7 +86,23 @@ class Planner:
             steps = max(steps, min(wanted, self.model.decoder.max_positions or wanted))
             row = structure.unflatten(leaf[index : index + 1] for leaf in leaves)
             requests.append(Request(index=index, source=source, prefix=prefix, settings=row))
-        return dataclasses.replace(plan, steps=bucket(steps, 8, fine_from=128)), requests
+        return dataclasses.replace(plan, steps=bucket(steps, 8, fine_from=128), falls_back=True), requests
+
+    def search(
+        self,
+        item: Any,
+        config: Search | None,
+        decoder_prefix: Any = None,
+        truncate: bool = False,
+        seed: Any = None,
+        key: Any = None,
+        **options: Any,
+    ) -> tuple[Plan, Request]:
+        """The same for a single input."""
+        if len(items := as_batch(item)) != 1:
+            raise ValueError(f"this takes one input, got {len(items)}")
+        plan, [request] = self.searches(items, config, options, [decoder_prefix], truncate, seed, key)
+        return plan, request
 
     def scores(self, items: list[Any], continuations: list[Any]) -> tuple[list[Request], list[list[list[int]]]]:
         """The requests, and the tokens of each one's continuations."""

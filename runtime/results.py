@@ -15,7 +15,7 @@ from .shapes import Request
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Result:
-    """What `Generator` gives for each input and rank. The last four fields have an entry for each token.
+    """What `Generator` gives for each input and rank. Lists and arrays have an entry for each token.
 
     Attributes:
         text: The generated tokens without special ones. None if there is no tokenizer.
@@ -26,6 +26,7 @@ class Result:
         metrics: With `output_metrics`.
         attentions: With `output_attentions`, over the positions of the decoder's prefix and the tokens.
         branches: The entropy sampler's.
+        live: True for the unfinished beams that `return_live` adds after the others.
     """
 
     text: str | None
@@ -37,6 +38,7 @@ class Result:
     attentions: Float[np.ndarray, "steps layers heads positions"] | None = None
     cross_attentions: Float[np.ndarray, "steps layers heads source"] | None = None
     branches: list[str] | None = None
+    live: bool | None = None
 
 
 def text_of(tokens: Sequence[int], tokenizer: tokenizers.Tokenizer | None) -> str | None:
@@ -67,4 +69,6 @@ def results_of(found: Hypotheses, request: Request, tokenizer: tokenizers.Tokeni
             branches=None if branches is None else branches.tolist(),
         )
         results.append(result)
+    if found.live is not None:
+        results += [dataclasses.replace(one, live=True) for one in results_of(found.live, request, tokenizer)]
     return results

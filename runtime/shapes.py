@@ -49,7 +49,7 @@ def bucket(size: int, smallest: int = 1, fine_from: int = 512) -> int:
 
 def _slot_bytes(config: DecoderConfig, plan: Plan, source: int, prompt: int) -> int:
     """About what one input needs: its keys and values, its lineage, a step's scores and the notes of every step."""
-    total = 16 * plan.num_beams * config.vocab_size + plan.is_beam_search * plan.num_beams**2 * plan.steps
+    total = 16 * plan.num_beams * config.vocab_size + plan.num_beams * plan.steps * 64
     notes = 4 * plan.search.output_metrics + plan.search.output_attentions * (source + prompt + plan.steps)
     total += 8 * plan.num_beams * plan.steps * config.num_layers * config.num_heads * notes
     for block in map(config.block_at, range(config.num_layers)):

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool, Int
 
 from ..decoding import loop
@@ -37,7 +37,7 @@ def _repeated(plan: Plan, staged: Staged, row: Int[Array, ""], count: int) -> Se
     return jax.tree.map_with_path(_per_row, loop.init(plan, *jax.tree.map_with_path(repeat, staged)))
 
 
-@functools.partial(jax.jit, static_argnames=("plan", "mesh", "count"))
+@functools.partial(jax.jit, static_argnames=("mesh", "count"))
 def _start(
     plan: Plan, mesh: Mesh | None, decoder: Decoder, staged: Staged, row: Int[Array, ""], count: int
 ) -> SearchState:
@@ -46,7 +46,7 @@ def _start(
     return by_heads(loop.with_notes(plan, make_tokens_to_scores(decoder, attention=True), state), mesh)
 
 
-@functools.partial(jax.jit, static_argnames=("plan", "mesh"), donate_argnames="state")
+@functools.partial(jax.jit, static_argnames="mesh", donate_argnames="state")
 def _refill(
     plan: Plan, mesh: Mesh | None, state: SearchState, slot: Int[Array, ""], staged: Staged, row: Int[Array, ""]
 ) -> SearchState:
@@ -59,7 +59,7 @@ def _refill(
     return by_heads(written.replace(notes=state.notes), mesh)
 
 
-@functools.partial(jax.jit, static_argnames=("plan", "mesh"), donate_argnames="state")
+@functools.partial(jax.jit, static_argnames="mesh", donate_argnames="state")
 def _advance(
     plan: Plan,
     mesh: Mesh | None,
@@ -78,7 +78,7 @@ def _advance(
     return by_heads(jax.lax.while_loop(going, functools.partial(loop.step, plan, step), state), mesh)
 
 
-@functools.partial(jax.jit, static_argnames="plan")
+@jax.jit
 def _found(plan: Plan, state: SearchState, slot: Int[Array, ""]) -> Hypotheses:
     row = jax.tree.map(lambda leaf: jax.lax.dynamic_index_in_dim(leaf, slot), state)
     return jax.tree.map(lambda leaf: leaf[0], loop.finish(plan, row))
@@ -89,6 +89,7 @@ class Slots:
 
     def __init__(self, replica: Replica, plan: Plan, count: int, first: Ready, waiting: Iterator[Ready]) -> None:
         decoder, mesh = decoder_of(replica.model), replica.mesh
+        plan = jax.device_put(plan, mesh and NamedSharding(mesh, PartitionSpec()))
         self._decoder, self._mesh, self._plan, self._count, self._waiting = decoder, mesh, plan, count, waiting
         self._state, self._busy = _start(plan, mesh, decoder, *first[1:], count), {0: first[0]}
         # Compiled here, because `advance` may run on another thread, which JAX's context managers do not reach.
@@ -110,9 +111,9 @@ class Slots:
 
     def advance(self, once: bool = False) -> list[tuple[int, Hypotheses]]:
         """The next requests to finish, by index. With `once`, it takes one step, and there may be none."""
-        self._state = self._advance(self._decoder, self._state, self._busy_slots(), np.bool_(once))
+        self._state = self._advance(self._plan, self._decoder, self._state, self._busy_slots(), np.bool_(once))
         done = np.array(self._state.done)
-        found = {slot: self._found(self._record(), np.int32(slot)) for slot in self._busy if done[slot]}
+        found = {slot: self._found(self._plan, self._record(), np.int32(slot)) for slot in self._busy if done[slot]}
         return [(self._busy.pop(slot), row) for slot, row in jax.device_get(found).items()]
 
     def agreed(self, slot: int) -> list[int]:
@@ -123,7 +124,7 @@ class Slots:
         )
         rows = history[sums > -np.inf, start : start + step].tolist()
         if (np.array(state.finished.reason)[slot] != EMPTY).any():
-            found = jax.device_get(self._found(self._record(), np.int32(slot)))
+            found = jax.device_get(self._found(self._plan, self._record(), np.int32(slot)))
             rows += [
                 tokens[:length].tolist() for tokens, length in zip(found.tokens, found.lengths, strict=True) if length
             ]

@@ -11,7 +11,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-LONGEST_LINE = 10**7
+# In characters. Tokenising takes about a second, and 200 MB, for each million.
+LONGEST_TEXT = 2 * 10**6
 Path = str | os.PathLike[str]
 
 
@@ -31,11 +32,11 @@ def read_lines(path: Path | None, encoding: str = "utf-8") -> Iterator[str]:
     ) as file:
         try:
             for number in itertools.count(1):
-                if not (line := file.readline(LONGEST_LINE + 1)):
+                if not (line := file.readline(LONGEST_TEXT + 1)):
                     return
-                if len(line := line.removesuffix("\n")) > LONGEST_LINE:
+                if len(line := line.removesuffix("\n")) > LONGEST_TEXT:
                     raise ValueError(
-                        f"{name_of(path)}, line {number} has more than the limit of {LONGEST_LINE:,} characters"
+                        f"{name_of(path)}, line {number} has more than the limit of {LONGEST_TEXT:,} characters"
                     )
                 # Bytes that did not decode, or the zeros of UTF-16.
                 if re.search("[\0\udc80-\udcff]", line):

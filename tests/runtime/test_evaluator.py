@@ -63,7 +63,9 @@ def test_evaluation_follows_training_without_compiling_or_harming_it(caplog):
 
     @nnx.jit
     def train(model, optimizer):
-        gradients = nnx.grad(lambda m: decodax.teacher_forced_loss(m, tiny.ids(4, 8), dropout_key=jax.random.key(0)))(model)
+        gradients = nnx.grad(lambda m: decodax.teacher_forced_loss(m, tiny.ids(4, 8), dropout_key=jax.random.key(0)))(
+            model
+        )
         optimizer.update(model, gradients)
 
     before = evaluate(model)

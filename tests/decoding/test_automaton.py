@@ -1,0 +1,131 @@
+import itertools
+import json
+import re
+
+import jax
+import jsonschema
+import numpy as np
+import pytest
+import scripted
+import tiny
+from flax import struct
+from hypothesis import given
+from hypothesis import strategies as st
+from scripted import EOS
+
+import decodax
+
+WORDS = st.lists(st.lists(st.sampled_from([0, 2, 3]), min_size=1, max_size=3).map(tuple), min_size=1, max_size=3)
+LETTERS = tiny.byte_tokenizer("ab", "ba", "true", '":', "é")
+
+
+def holds(tokens, phrase):
+    return any(tuple(tokens[start : start + len(phrase)]) == phrase for start in range(len(tokens)))
+
+
+def beams(constraint, width, steps, **fields):
+    fields |= {"max_new_tokens": steps, "eos_token_id": EOS, "early_stopping": "never", "constraint": constraint}
+    return decodax.BeamSearch(num_beams=width, num_return_sequences=width, **fields)
+
+
+class Table(struct.PyTreeNode):
+    log_probs: jax.Array
+
+    def extend_step(self, step, token_ids):
+        return step + 1, self.log_probs[step, token_ids]
+
+
+def searched(table, config, tokenizer=None):
+    """With the table as an argument, constraints of like sizes share a program."""
+    step = decodax.make_tokens_to_scores(Table(jax.device_put(table)))
+    return jax.device_get(decodax.beam_search(step, np.int32(0), [[0]], config=config, tokenizer=tokenizer))
+
+
+def test_three_choices_fill_three_of_eight_slots_in_their_true_order():
+    table, choices = scripted.random_table(0, 4, 9), [[5, 6], [5, 7], [8]]
+    hyps = scripted.search(table, beams(decodax.Choices(choices), 8, 4))
+    scripted.assert_found(
+        hyps, [one for one in scripted.brute_force(table, [EOS], 1) if one[1][:-1] in choices and one[1][-1] == EOS]
+    )
+    assert hyps.finish_reason.tolist() == [["eos"] * 3 + ["empty"] * 5]
+    assert not np.isnan(hyps.scores).any() and not np.isnan(hyps.token_log_probs).any()
+
+
+@pytest.mark.parametrize("kind", [decodax.Choices, decodax.Phrases])
+@given(words=WORDS, seed=st.integers(0, 99))
+def test_a_search_wide_enough_finds_what_brute_force_does(kind, words, seed):
+    def allowed(tokens):
+        text = tuple(tokens[:-1] if tokens[-1] == EOS else tokens)
+        return text in words if kind is decodax.Choices else all(holds(text, word) for word in words)
+
+    table = scripted.random_table(seed, 4, 4)
+    expected = [one for one in scripted.brute_force(table, [EOS], 1) if allowed(one[1])]
+    hyps = searched(table, beams(kind(words), 128, 4))
+    scripted.assert_found(hyps, expected)
+    assert sum(reason in ("eos", "length") for reason in hyps.finish_reason[0]) == len(expected)
+    assert expected or hyps.finish_reason[0, 0] == "dead_end"
+
+
+@pytest.mark.parametrize("pattern", ["a|ab", "(ab)+a?", "[ab]{2}é"])
+def test_a_pattern_allows_every_way_of_spelling_its_matches(pattern):
+    ids = [LETTERS.token_to_id("a"), LETTERS.token_to_id("b"), 256, 257, 260]
+    table = np.full((4, 261, 261), -np.inf, np.float32)
+    table[:, :, [EOS, *ids]] = -np.log(6)
+    rows = [list(row) for size in range(1, 5) for row in itertools.product(ids, repeat=size)]
+    expected = [[*row, EOS][:4] for row in rows if re.fullmatch(pattern, LETTERS.decode(row))]
+    hyps = searched(table, beams(decodax.Regex(pattern), 64, 4), LETTERS)
+    assert sorted(filter(None, scripted.sequences(hyps))) == sorted(expected)
+
+
+def test_many_choices_of_one_node_are_all_allowed_and_no_others():
+    choices = [[token, token + 1] for token in range(2, 100, 2)]
+    hyps = scripted.search(scripted.random_table(0, 3, 101), beams(decodax.Choices(choices), 64, 3))
+    assert sorted(filter(None, scripted.sequences(hyps))) == [[*choice, EOS] for choice in choices]
+
+
+def test_a_narrow_beam_places_an_unlikely_phrase_where_it_fits_and_not_only_at_the_limit():
+    def rule(step, last):
+        return {EOS: 0.9, 2: 0.1} if step > 2 else {2: 0.6, 3: 0.39, 4: 0.01} if step == 1 else {2: 0.6, 3: 0.4}
+
+    hyps = scripted.search(scripted.table_of(9, 5, rule), beams(decodax.Phrases([[4]]), 2, 9))
+    assert scripted.sequences(hyps)[0] == [2, 4, 2, EOS]
+
+
+@pytest.mark.parametrize("kind", [decodax.Greedy, decodax.Sampling, decodax.BeamSearch])
+def test_each_input_has_its_own_constraint_and_an_unmet_one_is_a_dead_end(kind):
+    constraints = [decodax.Choices(["w9 w8", "w7"]), decodax.Phrases(["w20 w21", "w22"]), None]
+    constraints += [decodax.Regex("w1[0-9]( w3){2}"), decodax.Choices([[5] * 9]), decodax.Phrases([[5] * 9])]
+    configs = [kind(constraint=one, max_new_tokens=6, eos_token_id=EOS) for one in constraints]
+    generator, seed = decodax.Generator(tiny.model(), tiny.tokenizer()), 0 if kind is decodax.Sampling else None
+    found = [ranked[0] for ranked in generator.generate(["w5"] * 6, configs, seed=seed, slots=2)]
+    assert found[0].text in ("w9 w8", "w7") and "w20 w21" in found[1].text and "w22" in found[1].text
+    assert found[2].tokens == generator.generate(["w5"] * 3, configs[2], seed=seed)[2][0].tokens
+    assert re.fullmatch("w1[0-9] w3 w3", found[3].text)
+    assert [result.finish_reason == "dead_end" for result in found] == [False] * 4 + [True] * 2
+
+
+def test_samples_under_a_schema_validate():
+    fields = {"name": {"type": "string", "maxLength": 3}, "ok": {"type": "boolean"}, "size": {"enum": [1, 20]}}
+    schema = {"type": "object", "properties": fields, "required": list(fields)}
+    config = decodax.Sampling(constraint=decodax.JsonSchema(schema), num_return_sequences=32, eos_token_id=299)
+    table = np.zeros((1, 300, 300), np.float32)
+    hyps = scripted.search(table, config.override(max_new_tokens=64), tokenizer=LETTERS, key=jax.random.key(1))
+    assert (hyps.finish_reason == "eos").all()
+    for tokens in scripted.sequences(hyps):
+        jsonschema.validate(json.loads(LETTERS.decode(tokens[:-1])), schema)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: decodax.JsonSchema({"items": {"type": "integer", "minimum": 3}}), "'minimum' cannot be enforced"),
+        (lambda: decodax.JsonSchema({"pattern": "a+", "maxLength": 3}), "'maxLength' cannot be enforced"),
+        (lambda: decodax.Regex("(w5"), "cannot be compiled"),
+        (lambda: decodax.Choices(["w5 unknown"]), "cannot write"),
+        (lambda: decodax.Choices([[5, 32]]), "outside the vocabulary"),
+        (lambda: decodax.Phrases([[EOS]]), "holds an EOS id"),
+    ],
+)
+def test_a_constraint_that_cannot_be_kept_is_refused(make, message):
+    with pytest.raises(ValueError, match=message):
+        decodax.Generator(tiny.model(), tiny.tokenizer()).generate("w5", constraint=make(), eos_token_id=EOS)
