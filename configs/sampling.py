@@ -51,6 +51,8 @@ class EntropySampling(Sampling):
     clarify_token_id: int | None = None
     entropy_gain: float = 0.5
 
+    _may_draft = False
+
     def validate(self) -> None:
         super().validate()
         self._at_least(0, "low_entropy", "low_varentropy", "entropy_gain")

@@ -37,6 +37,8 @@ class Search(Config):
         logit_bias: `{token id: amount to add}`.
         stop_sequences: Like `stop_strings`, they end a row with the token that completes one.
         constraint: `Choices`, `Regex`, `JsonSchema` or `Phrases`.
+        prompt_lookup_num_tokens: Drafts this many tokens a pass from earlier text. It changes only the speed.
+        max_matching_ngram_size: The longest match that the drafts follow; unset is 4.
         output_metrics: Results hold the uncertainty `Metrics` of each step.
         output_attentions: Results hold each step's attention weights.
         processors: Your own `Processor`s, or configs registered with `build_processor`. They run last.
@@ -61,12 +63,21 @@ class Search(Config):
     stop_sequences: tuple[tuple[int, ...], ...] | None = None
     stop_strings: str | tuple[str, ...] | None = None
     constraint: Constraint | None = None
+    prompt_lookup_num_tokens: int | None = None
+    max_matching_ngram_size: int | None = None
     output_metrics: bool = False
     output_attentions: bool = False
     processors: tuple[Hashable, ...] = ()
 
+    _may_draft = True
+
     def validate(self) -> None:
-        self._at_least(1, "max_new_tokens")
+        self._at_least(1, "max_new_tokens", "prompt_lookup_num_tokens", "max_matching_ngram_size")
+        self._at_most(256, "prompt_lookup_num_tokens", "max_matching_ngram_size")
+        if self.max_matching_ngram_size and not self.prompt_lookup_num_tokens:
+            raise ValueError("max_matching_ngram_size needs prompt_lookup_num_tokens")
+        if self.prompt_lookup_num_tokens and (self.output_metrics or self.output_attentions or not self._may_draft):
+            raise ValueError("prompt lookup serves greedy search and plain sampling, without metrics or attentions")
         self._at_least(2, "max_length")
         self._at_least(0, "min_new_tokens", "min_length", "no_repeat_ngram_size")
         self._positive("repetition_penalty")
@@ -132,6 +143,8 @@ class BeamSearch(Search):
     num_beam_groups: int | None = None
     diversity_penalty: float | None = None
     return_live: bool = False
+
+    _may_draft = False
 
     def validate(self) -> None:
         super().validate()

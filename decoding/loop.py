@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from . import beams, metrics, samples
+from . import beams, lookup, metrics, samples
 from . import cache as caches
 from .builtin_processors import processor_of
 from .endings import unfinished
@@ -87,7 +87,14 @@ def _notes(plan: Plan, context: Context, choice: Choice) -> dict[str, Any]:
 
 
 def step(plan: Plan, tokens_to_scores: TokensToScores, state: SearchState) -> SearchState:
-    """One more token for each row that is not done. The first step also makes room for the notes."""
+    """At least one more token for each row that is not done."""
+    if plan.search.prompt_lookup_num_tokens:
+        return lookup.step(plan, tokens_to_scores, state, functools.partial(_step_once, plan))
+    return _step_once(plan, tokens_to_scores, state)
+
+
+def _step_once(plan: Plan, tokens_to_scores: TokensToScores, state: SearchState) -> SearchState:
+    """The first step also makes room for the notes."""
     prediction, cache, context = _predict(plan, tokens_to_scores, state)
     choice = (beams if plan.is_beam_search else samples).choose(plan, state, prediction, context)
     move, history, rows = choice.move, state.history, jnp.arange(len(state.step))

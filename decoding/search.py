@@ -125,13 +125,15 @@ def _search(
         return outputs
 
     state = steps.init(plan, cache, prefix, lengths, settings, limit)
+    step, leaves = checked, jax.tree.leaves(tokens_to_scores)
+    if isinstance(tokens_to_scores, DecoderScores) and all(isinstance(leaf, jax.Array) for leaf in leaves):
+        jax.eval_shape(checked, state.last.token.reshape(-1, 1), state.cache)
+        step = tokens_to_scores
+    if plan.search.prompt_lookup_num_tokens and (step is checked or not hasattr(cache, "rewind")):
+        raise ValueError("prompt lookup needs make_tokens_to_scores of a pytree decoder whose states have `rewind`")
     if loop == "python":
         while not state.done.all():
-            state = steps.step(plan, checked, state)
+            state = steps.step(plan, step, state)
         return steps.finish(plan, state)
-    leaves = jax.tree.leaves(tokens_to_scores)
-    if isinstance(tokens_to_scores, DecoderScores) and all(isinstance(leaf, jax.Array) for leaf in leaves):
-        # As an argument, the decoder compiles once for all its weights, even when the caller uses no jit.
-        jax.eval_shape(checked, state.last.token.reshape(-1, 1), state.cache)
-        return _run_compiled(plan, tokens_to_scores, state)
-    return _run(plan, checked, state)
+    # As an argument, a decoder compiles once for all its weights, even when the caller uses no jit.
+    return (_run if step is checked else _run_compiled)(plan, step, state)

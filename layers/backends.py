@@ -20,7 +20,8 @@ DENSE_LOGITS = 512 * 512
 
 def _attend_in_search(queries: Queries, keys: Keys, pattern: Pattern) -> Partial:
     batch, _, source, _ = keys.keys.shape
-    if source <= 2 * page_size(keys) or (not keys.growing and batch < 8):
+    # On an accelerator, each turn of a loop whose length depends on data would wait for the host.
+    if jax.default_backend() != "cpu" or source <= 2 * page_size(keys) or (not keys.growing and batch < 8):
         return attend_densely(queries, keys, pattern)
     if keys.growing:
         return attend_paged(queries, keys, pattern)

@@ -22,8 +22,8 @@ def attend_by_index(queries: Queries, keys: Keys, pattern: Pattern) -> Partial:
     def absorb(turn: Int[Array, ""], running: Partial) -> Partial:
         slots, at = jax.tree.map(lambda a: jax.lax.dynamic_slice_in_dim(a, turn * size, size, -1), (ancestors, tokens))
         index = (jnp.arange(batch).reshape(-1, 1, 1, 1), jnp.arange(kv_heads).reshape(1, 1, -1, 1), slots[:, :, None])
-        own = (array[index].reshape(rows, kv_heads, size, head_dim) for array in (keys.keys, keys.values))
-        new = attend_densely(apart, Keys(*own, jax.tree.map(lambda a: jnp.repeat(a, num_beams, axis=0), at)), pattern)
+        own = [array[index].reshape(rows, kv_heads, size, head_dim) for array in (keys.keys, keys.values)]
+        new = attend_densely(apart, Keys(own[0], own[1], jax.tree.map(lambda a: jnp.repeat(a, num_beams, axis=0), at)), pattern)
         merged = running.merge(new.replace(logits=None))
         if running.logits is None or new.logits is None:
             return merged
@@ -32,6 +32,7 @@ def attend_by_index(queries: Queries, keys: Keys, pattern: Pattern) -> Partial:
     start = Partial.nothing(apart.vectors.shape)
     if pattern.keep_logits:
         start = start.replace(logits=jnp.full((*apart.vectors.shape[:-1], ancestors.shape[2]), -jnp.inf, jnp.float32))
-    whole = jax.lax.fori_loop(0, -(-(tokens.segment != 0).sum(axis=1).max() // size), absorb, start)
+    filled = (tokens.segment != 0).sum(axis=1).max() if jax.default_backend() == "cpu" else steps
+    whole = jax.lax.fori_loop(0, -(-filled // size), absorb, start)
     whole = whole.replace(logits=None if whole.logits is None else whole.logits[..., :steps])
     return jax.tree.map(lambda array: regroup(array, batch, axis=3), whole)

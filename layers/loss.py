@@ -49,7 +49,7 @@ def teacher_forced_loss(
     """
     if not 0 <= label_smoothing < 1:
         raise ValueError(f"label_smoothing must be in [0, 1), got {label_smoothing}")
-    targets, seq2seq = as_token_ids(target_ids), isinstance(model, EncoderDecoder)
+    targets = as_token_ids(target_ids)
     tokens, size = Tokens.of(*targets.shape, lengths=lengths, segment_ids=segment_ids), model.config.decoder.vocab_size
     real = tokens.segment != 0
     bad = real & ((targets < 0) | (targets >= size))
@@ -58,7 +58,7 @@ def teacher_forced_loss(
     )
     options |= {"lengths": lengths, "segment_ids": segment_ids, "dropout_key": dropout_key}
     weights = jnp.where(real, jnp.ones(targets.shape) if weights is None else jnp.asarray(weights, jnp.float32), 0)
-    if seq2seq:
+    if isinstance(model, EncoderDecoder):
         logits = model(token_ids=shift_targets(targets, model.config.decoder_start_token_id, segment_ids), **options)
     else:
         logits = model(token_ids=targets, **options)

@@ -8,7 +8,7 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
 from .biases import DenseBias
-from .cache import KeyValueCache, SlotTable
+from .cache import KeyValueCache, SlotTable, Stored
 from .stack import refuse
 from .tokens import Tokens
 
@@ -63,6 +63,18 @@ class DecoderStates(struct.PyTreeNode):
     def looks_ahead(self) -> bool:
         """Whether tokens that are fed together can see later ones."""
         return any(cache.looks_ahead for cache in key_value_caches(self.layers))
+
+    def rewind(self, count: Int[Array, " rows"]) -> Self:
+        """Forgets each row's last `count` tokens, which were fed since the cache was split."""
+        nodes = jax.tree.leaves(self.layers, is_leaf=lambda node: isinstance(node, KeyValueCache | Stored))
+        if self.looks_ahead or not all(isinstance(node, KeyValueCache | Stored) for node in nodes):
+            raise ValueError(
+                "prompt lookup cannot take tokens back from a mask that looks ahead, or a layer's own state"
+            )
+        for window, table in self.tables.items():
+            if table.generated is not None and table.generated.shape[1] == window:
+                raise ValueError(f"prompt lookup needs max_new_tokens well below the model's window of {window} keys")
+        return self.replace(time_step=self.time_step - count)
 
     def room(self, wanted: Int[Array, " rows"], held: Int[Array, " rows"]) -> Int[Array, " rows"]:
         """How many of the wanted steps each row can take. A search asks this before it starts."""

@@ -9,7 +9,8 @@ from jaxtyping import Float, Int
 
 from ..decoding import cache as caches
 
-Ids, Logits = Int[np.ndarray, "batch length"], Float[np.ndarray, "batch length vocab"]
+Ids = Int[np.ndarray, "batch length"]
+Logits = Float[np.ndarray, "batch length vocab"]
 
 
 class DecoderMismatch(AssertionError):

@@ -40,6 +40,7 @@ _SEARCH_FLAGS = {
     "top_k": "Samples among this many tokens.",
     "top_p": "Samples among the top tokens whose probabilities reach this sum.",
     "min_p": "Samples among tokens with at least this share of the top probability.",
+    "prompt_lookup_num_tokens": "Drafts this many tokens a pass from earlier text; faster when the output copies it.",
     "seed": "Makes sampling repeatable.",
 }
 _TYPED_SEARCH_FLAGS = ("do_sample", "output_metrics", "stop_strings", "return_live")
@@ -84,7 +85,9 @@ def define() -> flags.FlagValues:
     flags.DEFINE_string("decoder_prefix", None, "Text that each output must continue.", **into)
     flags.DEFINE_bool("chat", False, "Send each input as a user's message through the chat template.", **into)
     flags.DEFINE_bool("truncate", False, "Cut inputs that exceed the model's positions.", **into)
-    flags.DEFINE_enum("dtype", "float32", ["float32", "bfloat16", "float16"], "Of the weights in memory.", **into)
+    flags.DEFINE_enum(
+        "dtype", "float32", ["float32", "bfloat16", "float16", "int8"], "Of the weights in memory.", **into
+    )
     flags.DEFINE_string("revision", None, "A branch, tag or commit on the hub.", **into)
     flags.DEFINE_integer("slots", None, "How many inputs decode at once.", lower_bound=1, **into)
     flags.DEFINE_bool("do_sample", None, "Draw tokens at random.", **into)

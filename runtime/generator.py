@@ -81,6 +81,18 @@ class Generator:
         plan, requests = self._planner().searches(items, config, options, decoder_prefixes, truncate, seed, key)
         return self._decode(plan, requests, slots, progress)
 
+    def warm_up(
+        self, inputs: str | Iterable[Any], config: Search | None = None, *, slots: int | None = None, **options: Any
+    ) -> None:
+        """Compiles what `generate` needs for inputs of this number and these lengths, taking one step for each."""
+        items, truncate = as_batch(inputs), options.pop("truncate", False)
+        prefixes, seed, key = (options.pop(name, None) for name in ("decoder_prefixes", "seed", "key"))
+        plan, requests = self._planner().searches(items, config, options, prefixes, truncate, seed, key)
+        brief = [one.settings.replace(max_new_tokens=np.ones(1, np.int32)) for one in requests]
+        self._decode(
+            plan, [dataclasses.replace(a, settings=b) for a, b in zip(requests, brief, strict=True)], slots, False
+        )
+
     def generate_each(
         self,
         inputs: Iterable[Any],

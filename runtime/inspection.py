@@ -28,8 +28,8 @@ class _Node:
 
 def _tree(trace: Any, results: list[Result]) -> dict[Path, _Node]:
     """Each sequence that was a beam, in its slot's lane, and each result, in a lane beyond those of its step."""
-    width, nodes = trace.token.shape[1], {(): _Node(0, 0.0)}
-    paths: list[Path] = [()] * width
+    nodes: dict[Path, _Node] = {(): _Node(0, 0.0)}
+    paths: list[Path] = [()] * trace.token.shape[1]
     for tokens, parents, log_probs in zip(trace.token.tolist(), trace.parent, trace.log_prob, strict=True):
         paths = [(*paths[parent], token) for token, parent in zip(tokens, parents, strict=True)]
         for lane, path in enumerate(paths):

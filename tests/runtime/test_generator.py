@@ -6,6 +6,7 @@ import scripted
 import tiny
 
 import decodax
+from decodax.runtime.slots import Slots
 
 LIMITED = {"positions": decodax.LearnedPositions(), "max_positions": 16}
 
@@ -205,3 +206,14 @@ def test_notes_survive_refills_and_are_cut_to_each_inputs_size():
         found = (result.metrics, result.attentions, result.cross_attentions)
         expected = (alone.metrics, alone.attentions[..., :steps], alone.cross_attentions)
         jax.tree.map(lambda ours, solo: np.testing.assert_allclose(ours, solo[0, 0], atol=1e-4), found, expected)
+
+
+def test_after_a_warm_up_nothing_compiles_and_the_host_is_not_asked_for_each_token(caplog, monkeypatch):
+    generator, options = decodax.Generator(tiny.model(tiny.SEQ2SEQ)), {"num_beams": 5, "max_new_tokens": 20}
+    generator.warm_up([[5, 6], [7]], **options)
+    calls, advance = [], Slots.advance
+    monkeypatch.setattr(Slots, "advance", lambda self: calls.append(1) or advance(self))
+    with jax.log_compiles():
+        results = generator.generate([[8], [9, 10, 11]], **options)
+    assert not [record for record in caplog.records if record.getMessage().startswith("Compiling")]
+    assert (len(results[0][0].tokens), len(calls)) == (20, 1)
