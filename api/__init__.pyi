@@ -64,6 +64,7 @@ from .layers.protocol import StateSpec as StateSpec
 from .layers.protocol import build_layer as build_layer
 from .layers.states import DecoderStates as DecoderStates
 from .layers.tokens import Tokens as Tokens
+from .layers.weights import quantize as quantize
 from .runtime.calibration import calibrate_entropy as calibrate_entropy
 from .runtime.checking import DecoderMismatch as DecoderMismatch
 from .runtime.checking import check_decoder as check_decoder

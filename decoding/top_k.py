@@ -30,7 +30,7 @@ def log_total(scores: Float[Array, "rows vocab"]) -> Float[Array, "rows 1"]:
     """What log-softmax subtracts: 0 for a row of -inf, and NaN for one that holds NaN or +inf."""
     top = row_max(scores)
     top = jnp.where(top == -jnp.inf, 0, top)
-    total = jnp.exp(scores - top).sum(axis=1, keepdims=True)
+    total = jnp.exp(grouped(scores) - top[:, :, None]).sum(axis=2).sum(axis=1, keepdims=True)
     return top + jnp.log(jnp.where(total == 0, 1, total))
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
@@ -28,27 +29,22 @@ class Attention(nnx.Module):
         self.config, self.cross, self.mask = config, site.cross, config.mask or site.default_mask
         self.kv_heads, self.group, self.head_dim = config.head_shape(site.dim, site.num_heads)
         width, init = self.kv_heads * self.head_dim, {"rngs": site.rngs, "dtype": site.dtype}
+        # Logits start at unit variance whatever the scale is. T5's is 1, which would saturate the softmax.
+        gain = 1.0 if config.scale is None else self.head_dim**-0.5 / config.scale
         if self.cross:
-            self.query = Linear(site.dim, self.group * width, bias=config.qkv_bias, **init)
+            self.query = Linear(site.dim, self.group * width, bias=config.qkv_bias, gain=gain, **init)
             self.key_value = Linear(site.dim, 2 * width, bias=config.qkv_bias, **init)
         else:
-            self.qkv = Linear(site.dim, (self.group + 2) * width, bias=config.qkv_bias, **init)
+            gains = np.float32(([gain] * self.group + [1, 1]) * self.kv_heads).repeat(self.head_dim)[:, None]
+            self.qkv = Linear(site.dim, (self.group + 2) * width, bias=config.qkv_bias, gain=gains, **init)
         self.output = Linear(self.group * width, site.dim, bias=config.output_bias, **init)
-        if config.scale is not None:
-            self._temper_queries(config.scale**-1 * self.head_dim**-0.5)
         self.query_norm = config.qk_norm and build_norm(config.qk_norm, self.head_dim, **init)
         self.key_norm = config.qk_norm and build_norm(config.qk_norm, self.head_dim, **init)
 
-    def _temper_queries(self, gain: float) -> None:
-        """Starts the logits at unit variance whatever the scale is. T5's is 1, which would saturate the softmax."""
-        weight = (self.query if self.cross else self.qkv).weight
-        by_head = weight[...].reshape(self.kv_heads, -1, self.head_dim, weight.shape[1])
-        weight[...] = by_head.at[:, : self.group].multiply(gain).reshape(weight.shape)
-
     @property
     def _dtype(self) -> Any:
-        # The CPU would convert a whole 16-bit cache at every step.
-        return jnp.float32 if jax.default_backend() == "cpu" else self.output.weight.dtype
+        # The CPU would convert a whole 16-bit cache at every step. Beside int8 weights, the last leaf is their scale.
+        return jnp.float32 if jax.default_backend() == "cpu" else jax.tree.leaves(self.output.weight)[-1].dtype
 
     def init_states(self, spec: StateSpec) -> KeyValueCache | Stored:
         if self.cross:

@@ -154,7 +154,8 @@ class Stored(struct.PyTreeNode):
             return array.at[slots].set(new, mode="drop")
 
         # Mapped over rows and heads, XLA scatters in place, and neither transposes the cache nor gathers its shards.
-        write = jax.vmap(jax.vmap(head, in_axes=(0, 0, None)))
+        # With a single index, it would copy the cache too.
+        write, slots = jax.vmap(jax.vmap(head)), jnp.broadcast_to(slots[:, None], new.keys.shape[:3])
         return self.replace(keys=write(self.keys, new.keys, slots), values=write(self.values, new.values, slots))
 
     def at(self, tokens: Tokens) -> Keys:

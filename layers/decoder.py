@@ -14,11 +14,11 @@ from ..configs.masks import MaskFunction, PrefixLM
 from ..configs.models import DecoderConfig
 from . import observed
 from .biases import DenseBias
-from .linear import normal_weight, project
 from .protocol import LayerContext, StateSpec
 from .stack import Stack, as_token_ids
 from .states import DecoderStates, Source, key_value_caches
 from .tokens import Tokens, concrete, row_lengths
+from .weights import matrix, normal
 
 PREFILL_CHUNK = 256
 
@@ -36,7 +36,7 @@ class Decoder(Stack):
         self.head = (
             None
             if config.tie_embeddings
-            else normal_weight(rngs, config.vocab_size, config.dim, dtype, 1 / config.output_scale)
+            else matrix(normal(rngs, config.vocab_size, config.dim, dtype, 1 / config.output_scale))
         )
         self.logit_bias = nnx.Param(jnp.zeros(config.vocab_size, dtype)) if config.logit_bias else None
 
@@ -218,7 +218,7 @@ class Decoder(Stack):
     def _logits(self, features: Float[Array, "batch length dim"]) -> Float[Array, "batch length vocab"]:
         head = self.embedding if self.head is None else self.head
         assert head is not None
-        logits = project(features * self.config.output_scale, head[...])
+        logits = head.project(features * self.config.output_scale)
         return logits if self.logit_bias is None else logits + self.logit_bias[...][None, None]
 
 

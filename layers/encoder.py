@@ -1,11 +1,11 @@
 """A stack that reads its whole input at once."""
 
-from flax import nnx
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from .protocol import LayerContext
 from .stack import Stack, as_token_ids
 from .tokens import Tokens
+from .weights import Matrix
 
 
 class Encoder(Stack):
@@ -16,7 +16,7 @@ class Encoder(Stack):
         lengths: Int[ArrayLike, " batch"] | None = None,
         segment_ids: Int[ArrayLike, "batch length"] | None = None,
         dropout_key: PRNGKeyArray | None = None,
-        embedding: nnx.Param | None = None,
+        embedding: Matrix | None = None,
     ) -> Float[Array, "batch length dim"]:
         """Features of rows that are right-padded to `lengths`, or packed by `segment_ids` (0: padding)."""
         if embedding is None and self.embedding is None:

@@ -23,7 +23,9 @@ def attend_by_index(queries: Queries, keys: Keys, pattern: Pattern) -> Partial:
         slots, at = jax.tree.map(lambda a: jax.lax.dynamic_slice_in_dim(a, turn * size, size, -1), (ancestors, tokens))
         index = (jnp.arange(batch).reshape(-1, 1, 1, 1), jnp.arange(kv_heads).reshape(1, 1, -1, 1), slots[:, :, None])
         own = [array[index].reshape(rows, kv_heads, size, head_dim) for array in (keys.keys, keys.values)]
-        new = attend_densely(apart, Keys(own[0], own[1], jax.tree.map(lambda a: jnp.repeat(a, num_beams, axis=0), at)), pattern)
+        new = attend_densely(
+            apart, Keys(own[0], own[1], jax.tree.map(lambda a: jnp.repeat(a, num_beams, axis=0), at)), pattern
+        )
         merged = running.merge(new.replace(logits=None))
         if running.logits is None or new.logits is None:
             return merged

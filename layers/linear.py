@@ -1,6 +1,6 @@
 """Projections and dropout. Features stay float32 between layers, whatever the weights are."""
 
-import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,42 +9,18 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
-
-def is_few_rows(rows: int) -> bool:
-    """Whether a product is faster with its large operand on the left.
-
-    XLA's CPU back end repacks the right operand on every call, which for few rows costs more than the arithmetic.
-    """
-    return rows < 128 and jax.default_backend() == "cpu"
-
-
-def project(x: Float[Array, "*batch inputs"], weight: Float[Array, "outputs inputs"]) -> Float[Array, "*batch outputs"]:
-    rows = math.prod(x.shape[:-1])
-    flat = x.reshape(rows, x.shape[-1]).astype(weight.dtype)
-    if is_few_rows(rows):
-        # Without the barrier, XLA folds the transposes away and swaps the operands back.
-        y = jax.lax.optimization_barrier(jnp.matmul(weight, flat.T, preferred_element_type=jnp.float32)).T
-    else:
-        y = jnp.matmul(flat, weight.T, preferred_element_type=jnp.float32)
-    return y.reshape(*x.shape[:-1], len(weight))
-
-
-def normal_weight(rngs: nnx.Rngs, rows: int, columns: int, dtype: DTypeLike, gain: float = 1.0) -> nnx.Param:
-    """It turns inputs of unit variance into outputs whose deviation is `gain`."""
-    return nnx.Param(jax.random.normal(rngs.params(), (rows, columns), dtype) * (gain * columns**-0.5))
+from .weights import matrix, normal
 
 
 class Linear(nnx.Module):
-    """Its weight is [outputs, inputs]: see `is_few_rows`."""
-
     def __init__(
-        self, inputs: int, outputs: int, *, bias: bool, rngs: nnx.Rngs, dtype: DTypeLike, gain: float = 1.0
+        self, inputs: int, outputs: int, *, bias: bool, rngs: nnx.Rngs, dtype: DTypeLike, gain: Any = 1.0
     ) -> None:
-        self.weight = normal_weight(rngs, outputs, inputs, dtype, gain)
+        self.weight = matrix(normal(rngs, outputs, inputs, dtype, gain))
         self.bias = nnx.Param(jnp.zeros(outputs, dtype)) if bias else None
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
-        y = project(x, self.weight[...])
+        y = self.weight.project(x)
         return y if self.bias is None else y + jnp.broadcast_to(self.bias[...], y.shape)
 
 

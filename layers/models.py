@@ -12,6 +12,7 @@ from ..configs.models import DecoderConfig, EncoderConfig, EncoderDecoderConfig
 from .decoder import Decoder
 from .encoder import Encoder
 from .states import DecoderStates
+from .weights import quantize
 
 
 class EncoderDecoder(nnx.Module):
@@ -86,8 +87,10 @@ def decoder_of(model: Model) -> Decoder:
 
 
 def weight_dtype(dtype: DTypeLike) -> DTypeLike:
-    if not any(dtype in (name, jnp.dtype(name), getattr(jnp, name)) for name in ("float32", "bfloat16", "float16")):
-        raise ValueError(f"dtype must be float32, bfloat16 or float16, got {dtype!r}")
+    if not any(
+        dtype in (name, jnp.dtype(name), getattr(jnp, name)) for name in ("float32", "bfloat16", "float16", "int8")
+    ):
+        raise ValueError(f"dtype must be float32, bfloat16, float16 or int8, got {dtype!r}")
     return jnp.dtype(dtype)
 
 
@@ -101,4 +104,6 @@ def build(config: Any, *, seed: int = 0, dtype: DTypeLike = "float32") -> Any:
     """A model with random weights."""
     if type(config) not in _MODULES:
         raise TypeError(f"build takes a DecoderConfig, EncoderConfig or EncoderDecoderConfig, got {config!r}")
+    if weight_dtype(dtype) == jnp.int8:
+        return quantize(build(config, seed=seed))
     return _MODULES[type(config)](config, rngs=nnx.Rngs(seed), dtype=weight_dtype(dtype))

@@ -1,11 +1,13 @@
 """Where weights and cached keys lie on a mesh: heads and hidden features are split over the axis named "model"."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import jax
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array
 
 from .attention import Attention
 from .cache import Stored
@@ -19,24 +21,29 @@ def _divides(mesh: Mesh, size: int) -> bool:
     return MODEL_AXIS in mesh.shape and size % mesh.shape[MODEL_AXIS] == 0
 
 
-def _split(layer: Any, mesh: Mesh) -> Iterator[tuple[nnx.Variable | None, PartitionSpec]]:
+def _split(layer: Any, mesh: Mesh) -> Iterator[tuple[nnx.Variable | None, int]]:
     """The first projections are split by output and the last by input, so a layer needs one sum across devices."""
     if isinstance(layer, Attention) and _divides(mesh, layer.kv_heads):
         first, last = (layer.query, layer.key_value) if layer.cross else (layer.qkv,), layer.output
-    elif isinstance(layer, FeedForward) and _divides(mesh, layer.down.weight.shape[1]):
+    elif isinstance(layer, FeedForward):
         first, last = (layer.gate_up if layer.config.gated else layer.up,), layer.down
     else:
         return
-    yield from ((part, PartitionSpec(MODEL_AXIS)) for linear in first for part in (linear.weight, linear.bias))
-    yield last.weight, PartitionSpec(None, MODEL_AXIS)
+    yield from (pair for linear in first for pair in ((linear.weight, linear.weight.output_axis), (linear.bias, 0)))
+    yield last.weight, 1 - last.weight.output_axis
 
 
-def weight_shardings(model: nnx.Module, mesh: Mesh) -> list[tuple[nnx.Variable, NamedSharding]]:
-    """Each of the model's variables with its place. What does not divide is replicated."""
+def weight_shardings(model: nnx.Module, mesh: Mesh) -> list[tuple[nnx.Variable, Any]]:
+    """Each of the model's variables, with the places of its arrays. What does not divide is replicated."""
     nodes = [node for _, node in nnx.iter_graph(model)]
-    specs = {id(variable): spec for node in nodes for variable, spec in _split(node, mesh)}
+    axes = {id(variable): axis for node in nodes for variable, axis in _split(node, mesh)}
+
+    def place(axis: int | None, array: Array) -> NamedSharding:
+        split = [*[None] * axis, MODEL_AXIS] if axis is not None and _divides(mesh, array.shape[axis]) else []
+        return NamedSharding(mesh, PartitionSpec(*split))
+
     variables = [node for node in nodes if isinstance(node, nnx.Variable)]
-    return [(variable, NamedSharding(mesh, specs.get(id(variable), PartitionSpec()))) for variable in variables]
+    return [(one, jax.tree.map(functools.partial(place, axes.get(id(one))), one.get_value())) for one in variables]
 
 
 def by_heads(tree: _Tree, mesh: Mesh | None) -> _Tree:

@@ -9,9 +9,10 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ..configs.masks import Mask
 from .biases import Bias
-from .linear import dropout, is_few_rows
+from .linear import dropout
 from .masks import dense_mask, within_segments
 from .tokens import Tokens
+from .weights import is_few_rows
 
 # Finite, so that a query that sees nothing gives exp(-inf - LOWEST) = 0 and not NaN.
 LOWEST = float(jnp.finfo(jnp.float32).min)

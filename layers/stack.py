@@ -14,11 +14,12 @@ from ..configs.masks import Bidirectional, Causal
 from ..configs.models import DecoderConfig, StackConfig
 from ..configs.positions import LearnedPositions, RelativePositions, RotaryPositions
 from .block import Block
-from .linear import dropout, normal_weight
+from .linear import dropout
 from .norms import build_norm
 from .positions import relative_bias
 from .protocol import LayerContext, LayerSite
 from .tokens import Tokens, concrete
+from .weights import Matrix, matrix, normal
 
 # Blocks of one shape are then traced once, not once each.
 _step_block = jax.jit(Block.__call__)
@@ -52,12 +53,12 @@ class Stack(nnx.Module):
         gain = 1.0
         if isinstance(config, DecoderConfig) and config.tie_embeddings:
             gain = min(1 / config.output_scale, dim**0.5)
-        self.embedding = normal_weight(rngs, config.vocab_size, dim, dtype, gain) if own_embedding else None
+        self.embedding = matrix(normal(rngs, config.vocab_size, dim, dtype, gain)) if own_embedding else None
         if isinstance(positions, LearnedPositions):
             rows = positions.offset + (config.max_positions or 0)
-            self.positions = normal_weight(rngs, rows, dim, dtype, gain * config.embedding_scale)
+            self.positions = nnx.Param(normal(rngs, rows, dim, dtype, gain * config.embedding_scale))
         elif isinstance(positions, RelativePositions):
-            self.positions = normal_weight(rngs, positions.num_buckets, config.num_heads, dtype)
+            self.positions = nnx.Param(normal(rngs, positions.num_buckets, config.num_heads, dtype))
         self.embedding_norm = config.embedding_norm and build_norm(config.embedding_norm, dim, rngs=rngs, dtype=dtype)
         mask = Causal() if self.causal else Bidirectional()
         site = LayerSite(dim=dim, num_heads=config.num_heads, default_mask=mask, rngs=rngs, dtype=dtype)
@@ -83,13 +84,13 @@ class Stack(nnx.Module):
         faults: Bool[Array, "batch length"],
         context: LayerContext,
         states: Sequence[Any] | None = None,
-        embedding: nnx.Param | None = None,
+        embedding: Matrix | None = None,
     ) -> tuple[Float[Array, "batch length dim"], tuple[Any, ...]]:
         """The final features, and each block's new state."""
         config, positions = self.config, self.config.positions
         table = self.embedding if embedding is None else embedding
         assert table is not None
-        x = jnp.take(table[...], token_ids, axis=0, mode="clip").astype(jnp.float32) * config.embedding_scale
+        x = table.rows(token_ids) * config.embedding_scale
         if isinstance(positions, LearnedPositions):
             x += jnp.take(self.positions[...], context.tokens.position + positions.offset, axis=0, mode="clip")
         elif isinstance(positions, RelativePositions):

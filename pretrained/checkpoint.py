@@ -7,6 +7,7 @@ import pathlib
 import tempfile
 from typing import Any
 
+import jax
 import safetensors.numpy
 import tokenizers
 from jax.sharding import Mesh
@@ -14,7 +15,7 @@ from jax.typing import DTypeLike
 
 from ..configs import options, serialization
 from ..configs.models import ModelConfig
-from ..layers.models import Model, decoder_of, weight_dtype
+from ..layers.models import Model, weight_dtype
 from . import files, tensors
 from .bart import BART
 from .family import Family
@@ -85,8 +86,9 @@ def _describe(checkpoint: Checkpoint) -> tuple[Family | None, dict[str, Any]]:
             moved = options.KNOWN - fields.keys() | {"torch_dtype"}
             fields = {name: value for name, value in source.items() if name not in moved}
         token_ids = {name: checkpoint.defaults.get(name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
-        embedding: Any = decoder_of(checkpoint.model).embedding
-        return family, fields | token_ids | {"dtype": str(embedding.dtype)}
+        # int8 matrices are saved as the floats that they stand for, which are their scale's.
+        dtype = jax.numpy.result_type(*{leaf.dtype for leaf in jax.tree.leaves(checkpoint.model)})
+        return family, fields | token_ids | {"dtype": str(dtype)}
     return None, json.loads(serialization.to_json(config))
 
 

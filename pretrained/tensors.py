@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 from ..configs.models import EncoderDecoderConfig, ModelConfig
 from ..layers.models import Model, build
 from ..layers.sharding import weight_shardings
+from ..layers.weights import Matrix
 from .family import Family
 from .files import Weights
 
@@ -81,9 +82,19 @@ def _links(model: Model, family: Family | None) -> list[tuple[nnx.Variable, _Lin
     for path, variable in variables:
         if not isinstance(variable, nnx.Variable):
             raise ValueError(f"{'.'.join(map(str, path))} is a bare array; wrap it in nnx.Param or nnx.Variable")
-    return [
-        (variable, _link(model, path, _as_data(variable.get_value()).shape, family)) for path, variable in variables
-    ]
+    return [(variable, _link(model, path, _outline(variable).shape, family)) for path, variable in variables]
+
+
+def _outline(variable: nnx.Variable) -> Any:
+    """The shape and dtype of what is stored for it."""
+    if not isinstance(variable, Matrix):
+        return _as_data(variable.get_value())
+    arrays = jax.tree.leaves(variable)
+    return jax.ShapeDtypeStruct(arrays[0].shape[:: 1 - 2 * variable.output_axis], arrays[-1].dtype)
+
+
+def _tensor(variable: nnx.Variable) -> np.ndarray:
+    return np.asarray(variable.dense() if isinstance(variable, Matrix) else _as_data(variable.get_value()))
 
 
 def _is_key(value: Any) -> bool:
@@ -107,7 +118,7 @@ def export(model: Model, family: Family | None) -> dict[str, np.ndarray]:
     return {
         name: np.asarray(part, order="C")
         for variable, link in _links(model, family)
-        for name, part in zip(link.names, link.split(np.asarray(_as_data(variable.get_value()))), strict=True)
+        for name, part in zip(link.names, link.split(_tensor(variable)), strict=True)
     }
 
 
@@ -149,8 +160,13 @@ def restore(config: ModelConfig, family: Family | None, weights: Weights, dtype:
     places = {id(variable): place for variable, place in weight_shardings(model, mesh)} if mesh else {}
     # Largest first: its copies then come and go while little else is in memory.
     for variable, link in sorted(links, key=lambda pair: -np.prod(pair[1].shape)):
-        value = _parameter(link, stored, weights, variable.get_value())
-        variable.set_value(jax.device_put(value, places.get(id(variable))).block_until_ready())
+        if isinstance(variable, Matrix):
+            value = jax.tree.map(
+                np.ascontiguousarray, variable.pack(_parameter(link, stored, weights, _outline(variable)))
+            )
+        else:
+            value = _parameter(link, stored, weights, variable.get_value())
+        variable.set_value(jax.block_until_ready(jax.device_put(value, places.get(id(variable)))))
     return model
 
 

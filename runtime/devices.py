@@ -64,7 +64,7 @@ def _placed(model: Model, mesh: Mesh) -> Model:
     """A copy that shares the weights which already lie on the mesh."""
     model = jax.tree.map(lambda leaf: leaf, model)
     for variable, sharding in weight_shardings(model, mesh):
-        if _mesh_of(variable.get_value()) != mesh:
+        if any(_mesh_of(leaf) != mesh for leaf in jax.tree.leaves(variable)):
             variable.set_value(jax.device_put(variable.get_value(), sharding))
     whole = NamedSharding(mesh, PartitionSpec())
     return jax.tree.map(lambda leaf: leaf if _mesh_of(leaf) == mesh else jax.device_put(leaf, whole), model)

@@ -210,7 +210,7 @@ def load(
     """Opens a checkpoint from a folder, or by its id on the Hugging Face hub.
 
     Args:
-        dtype: Of the weights in memory: "float32", "bfloat16" or "float16", whatever they are stored as.
+        dtype: Of the weights in memory: "float32", "bfloat16", "float16" or "int8", whatever they are stored as.
         revision: A branch, tag or commit on the hub.
         mesh: As for `Generator`. Each weight goes straight to its devices.
     """

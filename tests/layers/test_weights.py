@@ -1,0 +1,41 @@
+import jax
+import numpy as np
+import pytest
+import tiny
+
+import decodax
+from decodax.layers.weights import Int8Matrix, matrix
+
+DENSE = tiny.normal(6, 16) * np.float32([[1e-3], [1], [50], [0], [1], [1]])
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_int8_products_are_those_of_both_sides_rounded_row_by_row(rows):
+    def rounded(array):
+        steps = np.maximum(np.abs(array).max(axis=1, keepdims=True), 1e-9) / 127
+        return np.round(array / steps) * steps
+
+    x, weight = tiny.normal(rows, 16, seed=1), Int8Matrix(jax.device_put(Int8Matrix.pack(DENSE)))
+    np.testing.assert_allclose(weight.dense(), rounded(DENSE), rtol=1e-6)
+    np.testing.assert_allclose(weight.project(x), rounded(x) @ rounded(DENSE).T, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_every_layout_gives_the_same_rows_and_products(dtype):
+    dense, x = (jax.numpy.asarray(array, dtype) for array in (DENSE, tiny.normal(1, 16, seed=1)))
+    exact, weight = np.asarray(dense, np.float32), matrix(dense)
+    np.testing.assert_array_equal(weight.rows(np.array([[2, 0]])), exact[None, [2, 0]])
+    np.testing.assert_allclose(weight.project(x), np.asarray(x, np.float32) @ exact.T, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize(("dtype", "error"), [("bfloat16", 0.01), ("int8", 0.03)])
+def test_a_narrow_model_stays_near_float32_and_survives_saving(dtype, error, tmp_path):
+    model, ids = tiny.model(tiny.SEQ2SEQ), tiny.ids(2, 6)
+    decodax.Generator(model).save(tmp_path / "wide")
+    narrow = decodax.load(tmp_path / "wide", dtype=dtype)
+    exact, found = (np.asarray(tiny.full_pass(one, ids, ids)) for one in (model, narrow.model))
+    assert 0 < np.abs(found - exact).mean() < error * exact.std()
+    narrow.save(tmp_path / "narrow")
+    again = [decodax.load(tmp_path / "narrow", dtype=dtype).model, *[decodax.quantize(model)] * (dtype == "int8")]
+    for one in again:
+        np.testing.assert_allclose(tiny.full_pass(one, ids, ids), found, atol=1e-5)
