@@ -14,10 +14,10 @@ Rows = list[list[int]]
 Engine = Callable[[Rows], Rows]
 
 
-def load_decodax(model: str, options: dict[str, Any]) -> Engine:
+def load_decodax(model: str, options: dict[str, Any], dtype: str = "float32") -> Engine:
     import decodax
 
-    generator = decodax.load(model, dtype="float32")
+    generator = decodax.load(model, dtype=dtype)
     return lambda rows: [result.tokens for results in generator.generate(rows, **options) for result in results]
 
 
@@ -31,10 +31,14 @@ def load_reference(model: str) -> Any:
     return kind.from_pretrained(model, dtype=torch.float32).eval()
 
 
-def load_transformers(model: str, options: dict[str, Any], batch_size: int) -> Engine:
+def load_transformers(model: str, options: dict[str, Any], dtype: str, batch_size: int, compiled: bool) -> Engine:
     import torch
 
-    reference = load_reference(model)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    reference = load_reference(model).to(device, torch.float32 if dtype == "int8" else getattr(torch, dtype))
+    if compiled:
+        options = options | {"cache_implementation": "static", "disable_compile": True}
+        reference.forward = torch.compile(reference.forward)
     seq2seq = reference.config.is_encoder_decoder
     eos = reference.generation_config.eos_token_id
     side = "right" if seq2seq else "left"
@@ -45,7 +49,7 @@ def load_transformers(model: str, options: dict[str, Any], batch_size: int) -> E
         outputs = {}
         for start in range(0, len(rows), batch_size):
             indices = order[start : start + batch_size]
-            batch = [torch.tensor(rows[index]) for index in indices]
+            batch = [torch.tensor(rows[index], device=device) for index in indices]
             ids, mask = pad(batch), pad([torch.ones_like(row) for row in batch])
             generated = reference.generate(ids, attention_mask=mask, **options)[:, 1 if seq2seq else ids.shape[1] :]
             for index, found in zip(indices, generated.unflatten(0, (len(indices), -1)).tolist(), strict=True):
@@ -68,7 +72,9 @@ def convert(model: str) -> None:
         converter.convert(str(converted(model)), quantization="float32", force=True)
 
 
-def load_ctranslate2(model: str, options: dict[str, Any], streams: int, batch_size: int, mkl: bool) -> Engine:
+def load_ctranslate2(
+    model: str, options: dict[str, Any], streams: int, batch_size: int, mkl: bool, dtype: str = "float32"
+) -> Engine:
     if mkl:
         os.environ["CT2_USE_MKL"] = "1"
     import ctranslate2
@@ -79,7 +85,9 @@ def load_ctranslate2(model: str, options: dict[str, Any], streams: int, batch_si
     ids = {word: index for index, word in enumerate(words)}
     kind = ctranslate2.Translator if seq2seq else ctranslate2.Generator
     threads = max(1, (os.cpu_count() or 1) // streams)
-    engine = kind(str(folder), compute_type="float32", inter_threads=streams, intra_threads=threads)
+    # On the CPU it has no 16-bit type.
+    precision = "int8" if dtype == "int8" else "float32"
+    engine = kind(str(folder), compute_type=precision, inter_threads=streams, intra_threads=threads)
     shortest, longest = options.get("min_new_tokens", 0), options["max_new_tokens"]
 
     def run(rows: Rows) -> Rows:
@@ -103,11 +111,12 @@ def load_ctranslate2(model: str, options: dict[str, Any], streams: int, batch_si
 
 
 LOADERS = {"decodax": load_decodax, "transformers": load_transformers, "ctranslate2": load_ctranslate2}
+LOADERS["transformers-compiled"] = load_transformers
 
 
 def serve() -> None:
     job = json.loads(sys.stdin.readline())
-    engine = LOADERS[job["engine"]](job["model"], job["options"], **job["setting"])
+    engine = LOADERS[job["engine"]](job["model"], job["options"], dtype=job["dtype"], **job["setting"])
     calls = [[row] for row in job["inputs"]] if job["one_call_each"] else [job["inputs"]]
     for _ in sys.stdin:
         start = time.perf_counter()

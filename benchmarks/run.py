@@ -11,6 +11,7 @@ import pathlib
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from typing import Any
 
@@ -26,6 +27,8 @@ class Worker:
         self.name, self.setting = job["engine"], job["setting"]
         start = time.perf_counter()
         environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false", "TRANSFORMERS_VERBOSITY": "error"}
+        # The engines share one GPU, where JAX would otherwise multiply float32 with fewer bits.
+        environment |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "JAX_DEFAULT_MATMUL_PRECISION": "float32"}
         self.process = subprocess.Popen(
             [python, ENGINES], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
         )
@@ -52,7 +55,7 @@ class Worker:
 def settings(engine: str, workload: Workload, mkl: bool) -> list[dict[str, Any]]:
     """Every setting worth trying; the fastest is the one compared."""
     if engine != "ctranslate2":
-        return [{"batch_size": 32} if engine == "transformers" else {}]
+        return [{} if engine == "decodax" else {"batch_size": 32, "compiled": engine.endswith("compiled")}]
     alone = workload.one_call_each or workload.count == 1
     grid = itertools.product(
         [1] if alone else [1, 2], [32, 64] if workload.count > 64 else [32], [False, True][: 1 + mkl]
@@ -73,10 +76,16 @@ def fastest(python: str, job: dict[str, Any], candidates: list[dict[str, Any]]) 
     return best
 
 
-def measure(name: str, arguments: argparse.Namespace) -> None:
-    workload = WORKLOADS[name]
-    inputs = workload.inputs(arguments.sentences, arguments.articles, arguments.skip)
-    job = dict(model=workload.model, options=workload.options, inputs=inputs, one_call_each=workload.one_call_each)
+def measure(name: str, arguments: argparse.Namespace, scratch: str) -> None:
+    workload, model = WORKLOADS[name], WORKLOADS[name].model
+    if arguments.random_weights:
+        script, inputs = pathlib.Path(__file__).with_name("random_weights.py"), workload.random_inputs()
+        subprocess.run([sys.executable, script, model, scratch], check=True)
+        model = scratch
+    else:
+        inputs = workload.inputs(arguments.sentences, arguments.articles, arguments.skip)
+    job = {"model": model, "options": workload.options, "inputs": inputs, "one_call_each": workload.one_call_each}
+    job["dtype"] = arguments.dtype or workload.dtype
     if "ctranslate2" in arguments.engines:
         subprocess.run([arguments.peer_python, ENGINES, workload.model], check=True)
     workers = []
@@ -84,10 +93,10 @@ def measure(name: str, arguments: argparse.Namespace) -> None:
         python = sys.executable if engine == "decodax" else arguments.peer_python
         workers.append(fastest(python, job | {"engine": engine}, settings(engine, workload, arguments.try_mkl)))
     for turn, worker in itertools.product(range(arguments.rounds), workers):
-        if worker.name != "transformers":
+        if worker.name != "transformers" or arguments.random_weights:
             worker.run()
         elif not turn:
-            # It is the slowest by far and compiles nothing, so its first run serves.
+            # On the CPU it is the slowest by far and compiles nothing, so its first run serves.
             worker.times.append(worker.last["seconds"])
     first = workers[0]
     for worker in workers:
@@ -110,14 +119,19 @@ def main() -> None:
     parser.add_argument("--articles", help="long English texts: JSON lines with the field `text`")
     parser.add_argument("--skip", type=int, default=0, help="leave out the first texts, to time others")
     parser.add_argument("--engines", nargs="+", default=["decodax", "ctranslate2", "transformers"])
+    parser.add_argument("--random_weights", action="store_true", help="needs no network or texts; not for CTranslate2")
+    parser.add_argument("--dtype", help="in place of each workload's own")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--try_mkl", action="store_true", help="also try CTranslate2 with MKL forced on")
     parser.add_argument("--peer_python", default=sys.executable, help="a Python with ctranslate2 and transformers")
     arguments = parser.parse_args()
+    if arguments.random_weights and "ctranslate2" in arguments.engines:
+        parser.error("--random_weights needs --engines decodax transformers transformers-compiled")
     print(f"| workload | engine | warm s | × {arguments.engines[0]}'s time | equal | cold s | peak GB | setting |")
     print("|---" * 8 + "|", flush=True)
     for name in arguments.workloads:
-        measure(name, arguments)
+        with tempfile.TemporaryDirectory() as scratch:
+            measure(name, arguments, scratch)
 
 
 if __name__ == "__main__":

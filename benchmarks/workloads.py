@@ -6,6 +6,7 @@ import pathlib
 from typing import Any
 
 import huggingface_hub
+import numpy as np
 import tokenizers
 
 TRANSLATE = "translate English to German: "
@@ -14,6 +15,8 @@ FLAN = "google/flan-t5-small"
 BART = "facebook/bart-large-cnn"
 GPT2 = "openai-community/gpt2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# It exists only with random weights.
+LLAMA_1B = "llama-1b"
 
 
 def read_texts(path: str) -> list[str]:
@@ -30,6 +33,14 @@ class Workload:
     # With a length, inputs are articles cut to it; without, whole sentences to translate.
     input_length: int | None = None
     one_call_each: bool = False
+    dtype: str = "float32"
+    # What stands before and after each cut article.
+    frame: tuple[str, str] = ("", "")
+
+    def random_inputs(self) -> list[list[int]]:
+        """For random weights, which never end a sentence by themselves."""
+        random = np.random.default_rng(0)
+        return [random.integers(3, 32000, self.input_length or 32).tolist() for _ in range(self.count)]
 
     def inputs(self, sentences: str | None, articles: str | None, skip: int) -> list[list[int]]:
         flag, path = ("--articles", articles) if self.input_length else ("--sentences", sentences)
@@ -38,8 +49,11 @@ class Workload:
         tokenizer = tokenizers.Tokenizer.from_file(huggingface_hub.hf_hub_download(self.model, "tokenizer.json"))
         texts = read_texts(path)[skip:]
         if self.input_length:
+            before, after = (tokenizer.encode(text, add_special_tokens=False).ids for text in self.frame)
             tokenizer.enable_truncation(self.input_length)
-            rows = [row.ids for row in tokenizer.encode_batch(texts) if len(row.ids) == self.input_length]
+            rows = [
+                before + row.ids + after for row in tokenizer.encode_batch(texts) if len(row.ids) == self.input_length
+            ]
         else:
             rows = [row.ids for row in tokenizer.encode_batch([TRANSLATE + text for text in texts])]
         if len(rows) < self.count:
@@ -55,6 +69,10 @@ _TRANSLATION = {"num_beams": 4, "max_new_tokens": 128, "early_stopping": True}
 # CTranslate2 cannot force tokens, so BART's own processors are off for every engine.
 _PLAIN_BART = {"no_repeat_ngram_size": 0, "forced_bos_token_id": None, "forced_eos_token_id": None}
 _NUCLEUS = {"do_sample": True, "num_return_sequences": 8, "top_p": 0.9, "top_k": 0}
+_REWRITE = (
+    "<|im_start|>user\nRepeat this text, correcting only its spelling:\n\n",
+    "<|im_end|>\n<|im_start|>assistant\n",
+)
 
 WORKLOADS = {
     "translate": Workload(model=T5, count=250, options=_TRANSLATION),
@@ -64,4 +82,15 @@ WORKLOADS = {
     "wide": Workload(model=SMOL, count=2, input_length=512, options=_fixed(64, 8)),
     "best-of-n": Workload(model=GPT2, count=4, input_length=128, options=_fixed(1, 64, **_NUCLEUS)),
     "greedy-one": Workload(model=GPT2, count=1, input_length=32, options=_fixed(1, 64)),
+    "translate-bfloat16": Workload(model=T5, count=250, options=_TRANSLATION, dtype="bfloat16"),
+    "translate-int8": Workload(model=T5, count=250, options=_TRANSLATION, dtype="int8"),
+    "rewrite": Workload(
+        model=SMOL,
+        count=4,
+        input_length=128,
+        frame=_REWRITE,
+        options={"num_beams": 1, "max_new_tokens": 96, "prompt_lookup_num_tokens": 15},
+        one_call_each=True,
+    ),
+    "llama-1b": Workload(model=LLAMA_1B, count=8, input_length=512, options=_fixed(4, 64)),
 }
