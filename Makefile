@@ -2,10 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 # Extra arguments for pip, such as version pins.
 PINS ?=
+FORMS ?= wheel sdist git
 TEXT ?= The house is wonderful.
 export TEXT
 
-.PHONY: translate test parity lint
+.PHONY: translate test parity lint installs
 
 translate: $(VENV)/.has-test
 	@$(VENV)/bin/decodax generate google-t5/t5-small --num_beams=4 -- "translate English to German: $$TEXT"
@@ -16,10 +17,13 @@ test: $(VENV)/.has-test
 parity: $(VENV)/.has-test $(VENV)/.has-parity
 	OMP_NUM_THREADS=1 $(VENV)/bin/pytest -q -n 2 tests/parity/test_*.py
 
-lint: $(VENV)/.has-lint
+lint: $(VENV)/.has-lint $(VENV)/.has-test
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/pyright --pythonpath $(VENV)/bin/python
+
+installs:
+	.ci/installs $(PYTHON) $(FORMS)
 
 $(VENV)/bin/python:
 	$(PYTHON) -m venv $(VENV)
