@@ -4,20 +4,14 @@ import dataclasses
 import functools
 import json
 from collections.abc import Mapping
-from typing import Any
 
 from .base import Config
+from .schemas import check_schema
 from .serialization import register
 
 # Their automaton has a state for each subset.
 MOST_PHRASES = 10
 Entries = tuple[str | tuple[int, ...], ...]
-
-_NOTES = {"$schema", "$id", "$comment", "title", "description", "default", "examples"}
-_SCHEMA_MAPS = {"properties", "$defs", "definitions"}
-_SCHEMAS = {"items", "prefixItems", "anyOf", "additionalProperties"}
-_LIMITS = {"type", "required", "enum", "const", "$ref", "pattern", "format", "minLength", "maxLength"}
-_ENFORCED = _NOTES | _SCHEMA_MAPS | _SCHEMAS | _LIMITS | {"minItems", "maxItems"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,26 +69,6 @@ class Regex(Constraint):
     pattern: str
 
 
-def _check_schema(schema: Any) -> None:
-    """outlines-core passes over the keywords that it cannot enforce."""
-    if isinstance(schema, list):
-        for one in schema:
-            _check_schema(one)
-    elif isinstance(schema, dict):
-        ignored = schema.keys() - _ENFORCED
-        # It reads one of these, and nothing beside it.
-        for sole in schema.keys() & {"anyOf", "$ref", "enum", "const", "pattern", "format"}:
-            ignored |= schema.keys() - _NOTES - {sole, "type", "$defs", "definitions"}
-        if ignored:
-            raise ValueError(
-                f"the JSON schema's {min(ignored)!r} cannot be enforced; remove it, or use enum or pattern"
-            )
-        if missing := set(schema.get("required", ())) - set(schema.get("properties", ())):
-            raise ValueError(f"the JSON schema requires {min(missing)!r}, which is not among its properties")
-        _check_schema([schema[name] for name in schema.keys() & _SCHEMAS])
-        _check_schema([inner for name in schema.keys() & _SCHEMA_MAPS for inner in schema[name].values()])
-
-
 @register
 @dataclasses.dataclass(frozen=True)
 class JsonSchema(Constraint):
@@ -109,6 +83,6 @@ class JsonSchema(Constraint):
 
     def validate(self) -> None:
         try:
-            _check_schema(json.loads(self.schema))
-        except (json.JSONDecodeError, AttributeError, TypeError) as error:
+            check_schema(json.loads(self.schema))
+        except (json.JSONDecodeError, AttributeError, KeyError, TypeError) as error:
             raise ValueError(f"this is not a JSON schema: {error}") from error

@@ -151,6 +151,7 @@ class BeamSearch(Search):
         self._at_least(1, "num_beams", "num_return_sequences", "num_beam_groups")
         self._at_least(0, "diversity_penalty")
         self._positive("patience")
+        self._at_most(1000, "patience")
         if (self.num_return_sequences or 1) > self.num_beams:
             raise ValueError(f"num_return_sequences={self.num_return_sequences} exceeds num_beams={self.num_beams}")
         for name, rule in RULE_FIELDS.items():
@@ -158,5 +159,5 @@ class BeamSearch(Search):
                 raise ValueError(f"{name} belongs to rule={rule!r}, and the rule is {self.rule!r}")
         if self.num_beams % (groups := self.num_beam_groups or 1):
             raise ValueError(f"num_beams={self.num_beams} must be a multiple of num_beam_groups={groups}")
-        if self.diversity_penalty and groups == 1:
-            raise ValueError("diversity_penalty needs num_beam_groups of 2 or more")
+        if bool(self.diversity_penalty) != (groups > 1):
+            raise ValueError("diverse search needs both num_beam_groups of 2 or more and a diversity_penalty above 0")

@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float, Int
 from .hypotheses import CONTEXT, DEAD_END, EMPTY, EOS, LENGTH, STOP
 from .plan import Plan
 from .processors import Scores
-from .state import Finished, SearchState
+from .state import Finished, Move, SearchState, pick
 
 _PENALTIES = {"power": lambda length, alpha: length**alpha, "gnmt": lambda length, alpha: ((5 + length) / 6) ** alpha}
 
@@ -54,7 +54,21 @@ def constrained(plan: Plan, state: SearchState, scores: Scores) -> Scores:
         return scores
     per_input = (state.settings.eos_token_ids, state.limit - state.step - 1 - _forces_eos(plan))
     eos, room = (jnp.repeat(array, plan.num_beams, axis=0) for array in per_input)
-    return plan.automaton.allow(scores, state.nodes.reshape(-1), eos, room)
+    allowed = plan.automaton.allow(scores, state.nodes.reshape(-1), eos, room)
+    return jnp.where(jnp.repeat(_forces_bos(plan, state), plan.num_beams, axis=0), scores, allowed)
+
+
+def _forces_bos(plan: Plan, state: SearchState) -> Bool[Array, "batch 1"]:
+    """That token comes before the text which a constraint is about."""
+    return (state.prefix_length + state.step == 1)[:, None] & (plan.search.forced_bos_token_id is not None)
+
+
+def nodes_after(plan: Plan, state: SearchState, move: Move) -> Int[Array, "batch beams"] | None:
+    if plan.automaton is None or state.nodes is None:
+        return None
+    return jnp.where(
+        _forces_bos(plan, state), state.nodes, plan.automaton.after(pick(state.nodes, move.parent), move.token)
+    )
 
 
 def penalized(

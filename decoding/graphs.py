@@ -2,6 +2,8 @@
 
 import collections
 import itertools
+import json
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -81,6 +83,29 @@ def _containing(phrases: Sequence[Tokens]) -> Graph:
     return Graph(np.array(edges, np.int32).reshape(-1, 3), np.array(default, np.int32), needed)
 
 
+def _unanchored(pattern: str) -> str:
+    """Patterns match as a whole anyway, and anchors cannot stand inside a longer one."""
+    return re.sub(r"\A(\^|\\A)|(?<!\\)(\$|\\[zZ])\Z", "", pattern)
+
+
+def _pattern_of(constraint: Regex | JsonSchema, outlines: Any) -> str:
+    def guard(schema: dict[str, Any]) -> dict[str, Any]:
+        """A string's pattern is pasted between its quotes."""
+        if not isinstance(schema.get("pattern"), str):
+            return schema
+        pattern = f"(?:{_unanchored(schema['pattern'])})"
+        index = outlines.Index(f"{pattern}$", outlines.Vocabulary(256, {bytes([byte]): [byte] for byte in range(256)}))
+        if any(
+            byte < 32 or byte in b'"\\' for moves in index.get_transitions().values() for byte in moves if byte < 256
+        ):
+            raise ValueError(f"{schema['pattern']!r} can match a quote, a backslash or a control character; narrow it")
+        return schema | {"pattern": pattern}
+
+    if isinstance(constraint, Regex):
+        return _unanchored(constraint.pattern)
+    return outlines.json_schema.build_regex_from_schema(json.dumps(json.loads(constraint.schema, object_hook=guard)))
+
+
 def _matching(constraint: Regex | JsonSchema, tokenizer: tokenizers.Tokenizer, eos: Tokens) -> Graph:
     require("constraints", "outlines_core")
     import outlines_core
@@ -95,12 +120,11 @@ def _matching(constraint: Regex | JsonSchema, tokenizer: tokenizers.Tokenizer, e
     lead = tokenizer.encode("a", add_special_tokens=False).ids
     space = " " * (spellings[lead[0]].startswith(b" ") and not tokenizer.decode(lead, False).startswith(" "))
     try:
-        from_schema = outlines.json_schema.build_regex_from_schema
-        pattern = constraint.pattern if isinstance(constraint, Regex) else from_schema(constraint.schema)
+        pattern = _pattern_of(constraint, outlines)
         # Without the anchor, the first alternative to match would hide longer ones.
         index = outlines.Index(f"{space}(?:{pattern})$", outlines.Vocabulary(eos[0], words))
     except (ValueError, TypeError) as error:
-        raise ValueError(f"the {type(constraint).__name__} cannot be compiled for this tokenizer: {error}") from error
+        raise ValueError(f"the {type(constraint).__name__} cannot be compiled: {error}") from error
     moves, start = index.get_transitions(), index.get_initial_state()
     states = np.array(sorted({start, *moves}.union(*(one.values() for one in moves.values()))))
     rows = [np.array([[state] * len(one), list(one), list(one.values())], np.int32).T for state, one in moves.items()]

@@ -10,7 +10,7 @@ from jaxtyping import Array, Int
 from . import beams, lookup, metrics, samples
 from . import cache as caches
 from .builtin_processors import processor_of
-from .endings import unfinished
+from .endings import nodes_after, unfinished
 from .hypotheses import BRANCHES, CONTEXT, EMPTY, REASONS, Hypotheses, Labels
 from .plan import Plan
 from .processors import Context
@@ -119,7 +119,7 @@ def _step_once(plan: Plan, tokens_to_scores: TokensToScores, state: SearchState)
         trace=record(state.trace, move.replace(token=jnp.where(choice.sums > -jnp.inf, move.token, -1))),
         tally=choice.tally,
         stranded=choice.stranded,
-        nodes=plan.automaton and plan.automaton.after(pick(state.nodes, move.parent), move.token),  # pyright: ignore[reportArgumentType]
+        nodes=nodes_after(plan, state, move),
         notes=record(state.notes, _notes(plan, context, choice)) if plan.observes else None,
         finished=state.finished.where(state.done[:, None], choice.finished),
     )

@@ -138,8 +138,9 @@ def _is_penalized(config: Search) -> bool:
 
 
 def _without_numbers(config: Search) -> Search:
-    fields = dataclasses.fields(config)
-    return config.override({field.name: field.default for field in fields if field.name in _PER_ROW})
+    blank = {field.name: field.default for field in dataclasses.fields(config) if field.name in _PER_ROW}
+    # Groups are not valid without a penalty.
+    return config.override(blank | ({"diversity_penalty": 1} if getattr(config, "diversity_penalty", 0) else {}))
 
 
 def split(configs: Sequence[Search], tokenizer: tokenizers.Tokenizer | None = None) -> tuple[Plan, Settings]:

@@ -82,7 +82,8 @@ def train(config: Experiment, task: Task, run_dir: pathlib.Path) -> None:
             run.save(step, (model, moments), history)
     run.log.close()
 
-    best, greedy = decodax.load(run.best).model, decodax.Greedy(max_new_tokens=config.search.max_new_tokens)
+    shared = {name: getattr(config.search, name) for name in decodax.Greedy.field_names()}
+    best, greedy = decodax.load(run.best).model, decodax.Greedy(**shared)
     tests = {"beam": evaluator(task.test)(best), "greedy": evaluator(task.test, greedy)(best)}
     run.write("results.json", {"test": tests, "signatures": tests["beam"].signatures, **history})
     for name, result in tests.items():

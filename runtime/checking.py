@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from ..decoding import cache as caches
+from ..layers.models import EncoderDecoder
 
 Ids = Int[np.ndarray, "batch length"]
 Logits = Float[np.ndarray, "batch length vocab"]
@@ -61,9 +62,11 @@ def check_decoder(
         tolerance: Relative to the largest logit. 16-bit weights need more.
         **options: Arrays with a row for each input, such as `cross_attention_data`, for all but `extend_step`.
     """
+    if isinstance(decoder, EncoderDecoder):
+        raise ValueError("of an EncoderDecoder, check its .decoder, with cross_attention_data")
     if token_ids is None:
         if (size := vocab_size or getattr(getattr(decoder, "config", None), "vocab_size", None)) is None:
-            raise ValueError("check_decoder needs token_ids or vocab_size; of an EncoderDecoder, check its .decoder")
+            raise ValueError("check_decoder needs token_ids or vocab_size")
         batch = next((len(leaf) for leaf in jax.tree.leaves(options)), 3)
         token_ids = np.random.default_rng(0).integers(0, size, (batch, 12), np.int32)
     elif vocab_size is not None:

@@ -38,6 +38,10 @@ def _load(model: str, values: FlagValues) -> Any:
     return generator
 
 
+def _check_output(path: str | None, values: FlagValues, *inputs: str | None) -> None:
+    check_output(path, *inputs, *filter(None, (values.choices, values.json_schema)))
+
+
 def _prompt(item: Any, values: FlagValues) -> Any:
     if not isinstance(item, str):
         if values.prefix:
@@ -92,13 +96,14 @@ def _stream(generator: Any, text: str, values: FlagValues, options: dict[str, An
 def generate(model: str, texts: list[str], values: FlagValues) -> int:
     if texts and any(values[name].present for name in ("input", "field")):
         raise ValueError("give either TEXT arguments or --input, not both")
-    check_output(values.output, *([] if texts else [values.input]))
+    values.output = None if values.output == "-" else values.output
+    _check_output(values.output, values, *([] if texts else [values.input]))
     options, items = search_options(values), iter(texts or read_items(values.input, values.encoding, values.field))
     # A file that cannot be read is refused before the model loads.
-    start = list(itertools.islice(items, 2))
+    start = list(itertools.islice(items, 1))
     generator, reasons = _load(model, values), collections.Counter()
     count = (generator.defaults | options).get("num_return_sequences") or 1
-    if len(start) == count == 1 and start[0] and sys.stdout.isatty() and values.format == "text" and not values.output:
+    if len(texts) == count == 1 and sys.stdout.isatty() and values.format == "text" and not values.output:
         return _stream(generator, start[0], values, options)
     output = Output(values.output)
     try:
@@ -114,13 +119,13 @@ def generate(model: str, texts: list[str], values: FlagValues) -> int:
 
 
 def evaluate(model: str, texts: list[str], values: FlagValues) -> int:
-    if texts or not values.source or not values.reference:
+    if texts or not values.source or not values.reference or values.output == "-":
         raise ValueError("usage: decodax evaluate MODEL --source=FILE --reference=FILE [--output=FILE]")
     names = (f"hypotheses-{number}.txt".replace("-1.", ".") for number in itertools.count(1))
     paths = [values.output or next(name for name in names if not glob.glob(f"{name}*"))]
     paths.append(f"{paths[0]}.json")
     for path in paths:
-        check_output(path, values.source, *values.reference)
+        _check_output(path, values, values.source, *values.reference)
     sources = list(read_items(values.source, values.encoding, values.field))
     references = [list(read_items(path, values.encoding, values.reference_field)) for path in values.reference]
     for path, lines in zip(values.reference, references, strict=True):
@@ -154,7 +159,7 @@ def evaluate(model: str, texts: list[str], values: FlagValues) -> int:
 def inspect(model: str, texts: list[str], values: FlagValues) -> int:
     if len(texts) != 1 or not values.output:
         raise ValueError("usage: decodax inspect MODEL TEXT --output=FILE.png|FILE.svg")
-    check_output(values.output)
+    _check_output(values.output, values)
     require("plots", "matplotlib")
     from . import inspection
 

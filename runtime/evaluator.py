@@ -29,12 +29,14 @@ class Evaluation(dict[str, float]):
     Attributes:
         signatures: sacrebleu's, by metric.
         hypotheses: The best output for each example, in order; `finish_reasons` says why each ended.
+        n_best: Each example's `num_return_sequences` outputs, of which only the first is scored.
         config: The search that was run, with the defaults filled in.
     """
 
     signatures: dict[str, str]
     hypotheses: list[str]
     finish_reasons: list[str]
+    n_best: list[list[str]]
     config: Search
 
 
@@ -100,12 +102,14 @@ class Evaluator:
         if model.config not in self._prepared:
             self._prepared = {model.config: self._prepare(model)}
         config, plan, requests, size, metrics = self._prepared[model.config]
-        texts, reasons = [""] * size, [""] * size
-        for index, text, reason in self._decode(model, config, plan, requests):
-            texts[index], reasons[index] = text, reason
+        ranked, reasons = [[""]] * size, [""] * size
+        for index, several, reason in self._decode(model, config, plan, requests):
+            ranked[index], reasons[index] = several, reason
+        texts = [several[0] for several in ranked]
         found = Evaluation(examples=len(texts), cut=reasons.count("length") + reasons.count("context"))
         found["failed"] = reasons.count("dead_end") + reasons.count("nan")
         found.signatures, found.hypotheses, found.finish_reasons, found.config = {}, texts, reasons, config
+        found.n_best = ranked
         for figures, signatures in (metric(texts) for metric in metrics):
             if taken := figures.keys() & {*found, "seconds"}:
                 raise ValueError(
@@ -145,14 +149,17 @@ class Evaluator:
         tokens = tokens[:-1] if tokens and tokens[-1] in as_tuple(config.eos_token_id) else tokens
         return " ".join(map(str, tokens)) if self._tokenizer is None else text_of(tokens, self._tokenizer) or ""
 
-    def _decode(self, model: Model, config: Search, plan: Plan, requests: list[Request]) -> list[tuple[int, str, str]]:
-        """The index, text and finish reason of every process's examples."""
+    def _decode(
+        self, model: Model, config: Search, plan: Plan, requests: list[Request]
+    ) -> list[tuple[int, list[str], str]]:
+        """The index, texts and finish reason of every process's examples."""
         copies, rows = replicas(_for_evaluation(model), self._mesh), []
         try:
             finished = scheduler.decode(copies, plan, requests, self._slots)
             for index, found in with_progress(finished, len(requests), self._progress):
-                text = self._text(found.tokens[0, : found.lengths[0]], config, "an output")
-                rows.append((index, text, found.finish_reason[0]))
+                outputs = zip(found.tokens, found.lengths, strict=True)
+                texts = [self._text(tokens[:length], config, "an output") for tokens, length in outputs]
+                rows.append((index, texts, found.finish_reason[0]))
         except Exception as error:
             from_all(repr(error))  # The others would wait for ever.
             raise

@@ -61,8 +61,8 @@ _NOT_OPTIONS = (
 )
 # The flags that only some commands take.
 _ONLY = {
-    "generate": ("input", "field", "format", "slots"),
-    "inspect": (),
+    "generate": ("input", "field", "format", "slots", "num_return_sequences", "return_live", "output_metrics"),
+    "inspect": ("num_return_sequences",),
     "evaluate": ("source", "reference", "field", "reference_field", "metrics", "slots"),
 }
 

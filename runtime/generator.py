@@ -18,7 +18,7 @@ from ..pretrained import checkpoint
 from . import scheduler, scoring
 from .devices import check_mesh, outside_mesh, replicas
 from .inputs import as_batch, windows
-from .planner import Planner, whole_tokenizer
+from .planner import BadInput, Planner, whole_tokenizer
 from .progress import with_progress
 from .results import Result, results_of, text_of
 from .shapes import Request
@@ -105,13 +105,21 @@ class Generator:
         progress: bool | None = None,
         **options: Any,
     ) -> Iterator[list[Result]]:
-        """`generate` as an iterator, for inputs too many to hold. It reads at most 1,024 of them ahead."""
+        """`generate` as an iterator, for inputs too many to hold. It reads at most 256 of them ahead."""
         if isinstance(inputs, str):
             inputs = [inputs]
-        for first, items in windows(inputs):
+
+        def answers(first: int, items: list[Any]) -> list[list[Result]]:
             prefixes = [decoder_prefix] * len(items)
             plan, requests = self._planner().searches(items, config, options, prefixes, truncate, seed, None, first)
-            yield from self._decode(plan, requests, slots, progress, first)
+            return self._decode(plan, requests, slots, progress, first)
+
+        for first, items in windows(inputs):
+            try:
+                yield from answers(first, items)
+            except BadInput as error:
+                yield from answers(first, items[: error.args[0]])
+                raise
 
     @outside_mesh
     def stream(

@@ -15,7 +15,7 @@ from ..decoding.prefixes import token_list
 from . import chat
 from .text_files import LONGEST_TEXT
 
-WINDOW, _WINDOW_CHARACTERS = 1024, 2**18
+WINDOW, _WINDOW_CHARACTERS = 256, 2**16
 
 
 def as_batch(inputs: Any) -> list[Any]:
@@ -31,14 +31,18 @@ def as_batch(inputs: Any) -> list[Any]:
 def windows(inputs: Iterable[Any]) -> Iterator[tuple[int, list[Any]]]:
     """Runs of inputs, each with the index of its first. Long inputs come in shorter runs, so results keep coming."""
     first, items, size = 0, [], 0
-    for item in inputs:
-        items.append(item)
-        size += len(item) if isinstance(item, Sized) else 0
-        if len(items) == WINDOW or size > _WINDOW_CHARACTERS:
-            yield first, items
-            first, items, size = first + len(items), [], 0
-    if items:
+    try:
+        for item in inputs:
+            items.append(item)
+            size += len(item) if isinstance(item, Sized) else 0
+            if len(items) == WINDOW or size > _WINDOW_CHARACTERS:
+                yield first, items
+                first, items, size = first + len(items), [], 0
+    except ValueError:
+        # What was read before a bad line is still answered.
         yield first, items
+        raise
+    yield first, items
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

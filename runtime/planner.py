@@ -21,6 +21,13 @@ from .inputs import InputReader, as_batch
 from .shapes import Request, bucket
 
 
+class BadInput(ValueError):
+    """Its arguments are the input's index in its call, and the message."""
+
+    def __str__(self) -> str:
+        return self.args[1]
+
+
 def whole_tokenizer(tokenizer: Any) -> tokenizers.Tokenizer | None:
     """Without the truncation and padding that tokenizer.json may carry from training, which would act in silence."""
     if not isinstance(tokenizer, tokenizers.Tokenizer | None):
@@ -77,11 +84,15 @@ class Planner:
         leaves, structure = jax.tree.flatten(_keyed(plan, settings, seed, key, first))
         requests, steps = [], 0
         for index, (item, forced, config) in enumerate(zip(items, prefixes, configs, strict=True)):
-            source, prefix = reader.read(first + index, item, forced, config)
+            try:
+                source, prefix = reader.read(first + index, item, forced, config)
+            except ValueError as error:
+                raise BadInput(index, str(error)) from None
             if (wanted := most_steps(config, len(prefix))) < 1:
-                raise ValueError(
+                raise BadInput(
+                    index,
                     f"input {first + index} starts with {len(prefix)} tokens, which fill "
-                    f"max_length={config.max_length}; pass max_new_tokens"
+                    f"max_length={config.max_length}; pass max_new_tokens",
                 )
             steps = max(steps, min(wanted, self.model.decoder.max_positions or wanted))
             row = structure.unflatten(leaf[index : index + 1] for leaf in leaves)

@@ -1,12 +1,28 @@
+import itertools
 import os
 
 import hypothesis
 import jax
+import pytest
 
 # Tiny models spend their time compiling, not running.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_parallel_codegen_split_count=1",
+)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "float32")
 
 hypothesis.settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 hypothesis.settings.load_profile("quick")
+
+_tests_run = itertools.count(1)
+
+
+@pytest.fixture(autouse=True)
+def forget_programs_now_and_then():
+    """Each compiled program holds memory mappings, of which Linux allows a process 65,530."""
+    yield
+    if next(_tests_run) % 70 == 0:
+        jax.clear_caches()

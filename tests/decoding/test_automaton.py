@@ -66,7 +66,7 @@ def test_a_search_wide_enough_finds_what_brute_force_does(kind, words, seed):
     assert expected or hyps.finish_reason[0, 0] == "dead_end"
 
 
-@pytest.mark.parametrize("pattern", ["a|ab", "(ab)+a?", "[ab]{2}é"])
+@pytest.mark.parametrize("pattern", ["a|ab", "^(ab)+a?$", "[ab]{2}é"])
 def test_a_pattern_allows_every_way_of_spelling_its_matches(pattern):
     ids = [LETTERS.token_to_id("a"), LETTERS.token_to_id("b"), 256, 257, 260]
     table = np.full((4, 261, 261), -np.inf, np.float32)
@@ -104,12 +104,20 @@ def test_each_input_has_its_own_constraint_and_an_unmet_one_is_a_dead_end(kind):
     assert [result.finish_reason == "dead_end" for result in found] == [False] * 4 + [True] * 2
 
 
+def test_a_forced_first_token_comes_before_the_constrained_text():
+    hyps = scripted.search(
+        scripted.random_table(0, 4, 9), beams(decodax.Choices([[5, 6]]), 2, 4, forced_bos_token_id=2)
+    )
+    assert scripted.sequences(hyps) == [[2, 5, 6, EOS], []]
+
+
 def test_samples_under_a_schema_validate():
     fields = {"name": {"type": "string", "maxLength": 3}, "ok": {"type": "boolean"}, "size": {"enum": [1, 20]}}
+    fields["pet"] = {"type": "string", "pattern": "^cat|dog$"}
     schema = {"type": "object", "properties": fields, "required": list(fields)}
     config = decodax.Sampling(constraint=decodax.JsonSchema(schema), num_return_sequences=32, eos_token_id=299)
     table = np.zeros((1, 300, 300), np.float32)
-    hyps = scripted.search(table, config.override(max_new_tokens=64), tokenizer=LETTERS, key=jax.random.key(1))
+    hyps = scripted.search(table, config.override(max_new_tokens=80), tokenizer=LETTERS, key=jax.random.key(1))
     assert (hyps.finish_reason == "eos").all()
     for tokens in scripted.sequences(hyps):
         jsonschema.validate(json.loads(LETTERS.decode(tokens[:-1])), schema)
@@ -118,8 +126,17 @@ def test_samples_under_a_schema_validate():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: decodax.JsonSchema({"items": {"type": "integer", "minimum": 3}}), "'minimum' cannot be enforced"),
+        (
+            lambda: decodax.JsonSchema({"type": "array", "items": {"type": "integer", "minimum": 3}}),
+            "'minimum' cannot be enforced",
+        ),
         (lambda: decodax.JsonSchema({"pattern": "a+", "maxLength": 3}), "'maxLength' cannot be enforced"),
+        (lambda: decodax.JsonSchema({"type": "string", "pattern": "w."}), "can match a quote"),
+        (lambda: decodax.JsonSchema({"type": "string", "format": "email"}), "format 'email'"),
+        (lambda: decodax.JsonSchema({"type": "string", "enum": ["a", 1]}), "contradicts"),
+        (lambda: decodax.JsonSchema({"prefixItems": [{}], "minItems": 3}), "'minItems'"),
+        (lambda: decodax.JsonSchema({"properties": {'a"b': {}}}), "rename it"),
+        (lambda: decodax.JsonSchema({"$ref": "#/$defs/a", "$defs": {"a": {"$ref": "#/$defs/a"}}}), "recursive"),
         (lambda: decodax.Regex("(w5"), "cannot be compiled"),
         (lambda: decodax.Choices(["w5 unknown"]), "cannot write"),
         (lambda: decodax.Choices([[5, 32]]), "outside the vocabulary"),

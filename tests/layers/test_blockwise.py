@@ -102,4 +102,5 @@ def test_the_backward_pass_drops_the_weights_that_the_forward_pass_dropped():
     direction = tiny.normal(*keys.keys.shape, seed=3)
     slope = (loss(keys.keys + 0.003 * direction) - loss(keys.keys - 0.003 * direction)) / 0.006
     assert float((jax.grad(loss)(keys.keys) * direction).sum()) == pytest.approx(float(slope), rel=2e-3)
-    assert abs(loss(keys.keys) - attend_densely(queries, keys, Pattern(decodax.Causal())).output().sum()) > 0.1
+    whole = attend_densely(queries, keys, Pattern(decodax.Causal())).output()
+    assert abs(attend_blockwise(queries, keys, pattern, (4, 4)).output() - whole).mean() > 0.1

@@ -2,9 +2,10 @@ import jax
 import numpy as np
 import pytest
 import tiny
+from flax import nnx
 
 import decodax
-from decodax.layers.weights import Int8Matrix, matrix
+from decodax.layers.weights import Int8Matrix, Matrix, matrix
 
 DENSE = tiny.normal(6, 16) * np.float32([[1e-3], [1], [50], [0], [1], [1]])
 
@@ -28,13 +29,18 @@ def test_every_layout_gives_the_same_rows_and_products(dtype):
     np.testing.assert_allclose(weight.project(x), np.asarray(x, np.float32) @ exact.T, rtol=1e-4, atol=1e-6)
 
 
-@pytest.mark.parametrize(("dtype", "error"), [("bfloat16", 0.01), ("int8", 0.03)])
-def test_a_narrow_model_stays_near_float32_and_survives_saving(dtype, error, tmp_path):
+@pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
+def test_a_narrow_model_has_its_weights_within_half_a_step_and_survives_saving(dtype, tmp_path):
+    def matrices(model):
+        return [np.asarray(node.dense(), np.float32) for _, node in nnx.iter_graph(model) if isinstance(node, Matrix)]
+
     model, ids = tiny.model(tiny.SEQ2SEQ), tiny.ids(2, 6)
     decodax.Generator(model).save(tmp_path / "wide")
     narrow = decodax.load(tmp_path / "wide", dtype=dtype)
-    exact, found = (np.asarray(tiny.full_pass(one, ids, ids)) for one in (model, narrow.model))
-    assert 0 < np.abs(found - exact).mean() < error * exact.std()
+    # Half a step is at most 1/254 of a row's largest in int8, and 1/256 in bfloat16.
+    for exact, rounded in zip(matrices(model), matrices(narrow.model), strict=True):
+        assert 0 < (np.abs(rounded - exact) / np.abs(exact).max(axis=1, keepdims=True)).max() < 1 / 253.9
+    found = tiny.full_pass(narrow.model, ids, ids)
     narrow.save(tmp_path / "narrow")
     again = [decodax.load(tmp_path / "narrow", dtype=dtype).model, *[decodax.quantize(model)] * (dtype == "int8")]
     for one in again:

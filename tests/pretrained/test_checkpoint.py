@@ -1,5 +1,4 @@
 import json
-import operator
 import os
 import pathlib
 import subprocess
@@ -14,6 +13,7 @@ import safetensors.numpy
 import tiny
 
 import decodax
+from decodax.pretrained.tensors import export
 
 
 def saved(folder, config=families.CONFIGS["llama"], tensors=None, **fields):
@@ -84,7 +84,8 @@ def test_sharded_half_precision_weights_load_in_any_dtype(dtype, tmp_path):
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
     for wanted in ("float32", dtype):
         loaded = decodax.load(tmp_path, dtype=wanted).model
-        assert_same_weights(loaded, jax.tree.map(operator.methodcaller("astype", wanted), model))
+        found, expected = (export(one, None) for one in (loaded, model))
+        assert all(np.array_equal(found[name], expected[name].astype(wanted)) for name in expected)
         assert {str(leaf.dtype) for leaf in jax.tree.leaves(loaded)} == {wanted}
     (tmp_path / "part1.safetensors").unlink()
     with pytest.raises(FileNotFoundError, match="part1"):

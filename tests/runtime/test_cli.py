@@ -84,7 +84,7 @@ def test_jsonl_carries_whole_results_and_chat_uses_the_template(run, generator):
 )
 def test_a_mistake_gives_one_line(run, arguments, message):
     status, out, err = run(*arguments)
-    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert (status, out.count("\n"), err.count("\n")) == (2, int("text 2" in message), 1)
     assert message in err
 
 
@@ -107,11 +107,13 @@ def test_windows_change_no_sample_and_a_bad_line_leaves_the_earlier_outputs(run,
     (tmp_path / "in.txt").write_text("w5\n\nw5\nw5\nw5\n")
     flags = [f"--input={tmp_path}/in.txt", "--do_sample", "--seed=1"]
     whole = run(*flags)[1]
-    monkeypatch.setattr(inputs, "WINDOW", 2)
+    monkeypatch.setattr(inputs, "WINDOW", 3)
     (tmp_path / "in.txt").write_text("w5\n\nw5\nw5\nw5\n\n" + "w5 " * 17)
     status, out, err = run(*flags)
     assert (status, out) == (2, whole) and len(set(whole.splitlines())) > 2
     assert "in.txt, line 7 has 17 tokens" in err and "answers the first 5 inputs" in err
+    (tmp_path / "in.txt").write_bytes(b"w5\n\xff")
+    assert run(*flags)[:2] == (2, whole[: whole.index("\n") + 1])
 
 
 @pytest.mark.parametrize(("error", "status"), [(KeyboardInterrupt(), 130), (OSError(errno.ENOSPC, "No space"), 1)])
@@ -135,11 +137,12 @@ def test_an_existing_output_survives_a_bad_model_a_bad_input_and_being_the_input
     assert cli.run(["generate", str(tmp_path), "w5", f"--output={path}"]) == 2
     assert run("w5 " * 17, f"--output={path}")[0] == 2
     assert "is also an input" in run(f"--input={tmp_path}/link.txt", f"--output={path}")[2]
+    assert "is also an input" in run("w5", f"--choices={path}", f"--output={path}")[2]
     assert path.read_text() == "w5\n"
 
 
 def test_a_line_past_the_limit_is_refused(run, tmp_path):
-    (tmp_path / "in.txt").write_text("w5\n" + "x" * (text_files.LONGEST_TEXT + 1))
+    (tmp_path / "in.txt").write_text("\n" + "x" * (text_files.LONGEST_TEXT + 1))
     assert f"line 2 has more than the limit of {text_files.LONGEST_TEXT:,}" in run(f"--input={tmp_path}/in.txt")[2]
 
 
