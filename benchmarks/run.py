@@ -57,9 +57,7 @@ def settings(engine: str, workload: Workload, mkl: bool) -> list[dict[str, Any]]
     if engine != "ctranslate2":
         return [{} if engine == "decodax" else {"batch_size": 32, "compiled": engine.endswith("compiled")}]
     alone = workload.one_call_each or workload.count == 1
-    grid = itertools.product(
-        [1] if alone else [1, 2], [32, 64] if workload.count > 64 else [32], [False, True][: 1 + mkl]
-    )
+    grid = itertools.product([1] if alone else [1, 2], [64], [False, True][: 1 + mkl])
     return [{"streams": streams, "batch_size": size, "mkl": forced} for streams, size, forced in grid]
 
 
@@ -105,9 +103,12 @@ def measure(name: str, arguments: argparse.Namespace, scratch: str) -> None:
         # Samples can agree only in their lengths.
         compared, outputs = len if workload.options.get("do_sample") else list, worker.last["outputs"]
         equal = sum(compared(a) == compared(b) for a, b in zip(outputs, first.last["outputs"], strict=True))
+        plain = job["dtype"] == "float32" and "prompt_lookup_num_tokens" not in workload.options
+        floor = plain and arguments.ceilings and workload.floor(inputs, outputs, *arguments.ceilings)
+        share = f"{floor / statistics.median(worker.times):.0%}" if floor else ""
         print(
             f"| {name} | {worker.name} | {statistics.median(worker.times):.2f} | {ratio:.2f} | {equal}/{len(outputs)} "
-            f"| {worker.cold:.1f} | {worker.last['peak_bytes'] / 1e9:.1f} | {worker.setting or ''} |",
+            f"| {worker.cold:.1f} | {worker.last['peak_bytes'] / 1e9:.1f} | {share} | {worker.setting or ''} |",
             flush=True,
         )
 
@@ -121,14 +122,17 @@ def main() -> None:
     parser.add_argument("--engines", nargs="+", default=["decodax", "ctranslate2", "transformers"])
     parser.add_argument("--random_weights", action="store_true", help="needs no network or texts; not for CTranslate2")
     parser.add_argument("--dtype", help="in place of each workload's own")
+    parser.add_argument("--ceilings", type=float, nargs=2, metavar=("GFLOPS", "GBPS"), help="of this machine")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--try_mkl", action="store_true", help="also try CTranslate2 with MKL forced on")
     parser.add_argument("--peer_python", default=sys.executable, help="a Python with ctranslate2 and transformers")
     arguments = parser.parse_args()
     if arguments.random_weights and "ctranslate2" in arguments.engines:
         parser.error("--random_weights needs --engines decodax transformers transformers-compiled")
-    print(f"| workload | engine | warm s | × {arguments.engines[0]}'s time | equal | cold s | peak GB | setting |")
-    print("|---" * 8 + "|", flush=True)
+    print(
+        f"| workload | engine | warm s | × {arguments.engines[0]}'s time | equal | cold s | peak GB | limit | setting |"
+    )
+    print("|---" * 9 + "|", flush=True)
     for name in arguments.workloads:
         with tempfile.TemporaryDirectory() as scratch:
             measure(name, arguments, scratch)

@@ -17,6 +17,8 @@ GPT2 = "openai-community/gpt2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # It exists only with random weights.
 LLAMA_1B = "llama-1b"
+# Millions of weights that a token meets, in prefill and in a step.
+_WEIGHTS = {T5: (22.0, 38.5), BART: (176.2, 227.7), GPT2: (84.9, 123.5), SMOL: (106.2, 134.5), LLAMA_1B: (881, 946)}
 
 
 def read_texts(path: str) -> list[str]:
@@ -36,6 +38,13 @@ class Workload:
     dtype: str = "float32"
     # What stands before and after each cut article.
     frame: tuple[str, str] = ("", "")
+
+    def floor(self, inputs: list[list[int]], outputs: list[list[int]], gflops: float, gbps: float) -> float:
+        """The seconds that its float32 projections need, in arithmetic or in reading their weights once a step."""
+        (prefill, step), beams = _WEIGHTS[self.model], self.options["num_beams"]
+        steps = (sum if self.one_call_each else max)(map(len, outputs))
+        stepping = max(2 * step * beams * sum(map(len, outputs)) / gflops, 4 * step * steps / gbps)
+        return (2 * prefill * sum(map(len, inputs)) / gflops + stepping) / 1e3
 
     def random_inputs(self) -> list[list[int]]:
         """For random weights, which never end a sentence by themselves."""

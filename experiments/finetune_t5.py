@@ -24,9 +24,9 @@ class FineTune(Experiment):
 
 CONFIG = FineTune(
     search=decodax.BeamSearch(num_beams=4, max_new_tokens=96),
-    steps=150,
-    evaluate_every=50,
-    save_every=50,
+    steps=60,
+    evaluate_every=20,
+    save_every=20,
     rows=6,
     width=96,
     learning_rate=5e-4,
