@@ -29,5 +29,5 @@ $(VENV)/bin/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.has-%: setup.cfg | $(VENV)/bin/python
-	$(VENV)/bin/python -m pip install --quiet --editable ".[$*]" $(PINS)
+	$(VENV)/bin/python -m pip install --quiet --no-compile --editable ".[$*]" $(PINS)
 	@touch $@
