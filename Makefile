@@ -3,6 +3,8 @@ VENV ?= .venv
 # Extra arguments for pip, such as version pins.
 PINS ?=
 FORMS ?= wheel sdist git
+# Extra arguments for pytest.
+TESTS ?=
 TEXT ?= The house is wonderful.
 export TEXT
 
@@ -12,7 +14,7 @@ translate: $(VENV)/.has-test
 	@$(VENV)/bin/decodax generate google-t5/t5-small --num_beams=4 -- "translate English to German: $$TEXT"
 
 test: $(VENV)/.has-test
-	$(VENV)/bin/pytest -q -n 2
+	$(VENV)/bin/pytest -q -n 2 $(TESTS)
 
 parity: $(VENV)/.has-test $(VENV)/.has-parity
 	OMP_NUM_THREADS=1 $(VENV)/bin/pytest -q -n 2 tests/parity/test_*.py

@@ -11,8 +11,9 @@ def top_k(
     values: Float[Array, "batch width"], count: int
 ) -> tuple[Float[Array, "batch count"], Int[Array, "batch count"]]:
     """The largest values, in order, and their indices."""
-    # Slicing top_k's result makes XLA sort the whole row.
-    return jax.lax.optimization_barrier(tuple(jax.lax.top_k(values, count)))
+    # Slicing top_k's result makes XLA sort the whole row. One barrier on the pair crashes jax 0.10 on a mesh.
+    largest, index = jax.lax.top_k(values, count)
+    return jax.lax.optimization_barrier(largest), jax.lax.optimization_barrier(index)
 
 
 def grouped(scores: Float[Array, "rows vocab"]) -> Float[Array, "rows groups group"]:
