@@ -19,7 +19,7 @@ import tokenizers
 import decodax
 
 VOCAB, ROWS_A_CALL = 1000, 100
-CONFIG = decodax.DecoderConfig(vocab_size=VOCAB, dim=64, num_layers=1, num_heads=2)
+CONFIG = decodax.DecoderConfig(vocab_size=VOCAB, dim=64, num_layers=2, num_heads=4)
 # Inputs, and the tokens in each input and output.
 SIZES = [(1, 16), (1, 160), (3000, 16), (3000, 160)]
 
