@@ -42,10 +42,17 @@ def _check_output(path: str | None, values: FlagValues, *inputs: str | None) -> 
     check_output(path, *inputs, *filter(None, (values.choices, values.json_schema)))
 
 
+def _check_encoding(values: FlagValues) -> None:
+    if values["encoding"].present and not (values.choices or values.json_schema):
+        raise ValueError("--encoding is for files, and TEXT arguments are read as the terminal gives them")
+
+
 def _prompt(item: Any, values: FlagValues) -> Any:
     if not isinstance(item, str):
         if values.prefix:
             raise ValueError("--prefix needs inputs that are texts, not token ids or conversations")
+        if values.chat and not any(isinstance(part, dict) for part in item):
+            raise ValueError("--chat needs inputs that are texts or conversations, not token ids")
         return item
     return [{"role": "user", "content": values.prefix + item}] if values.chat else values.prefix + item
 
@@ -96,6 +103,8 @@ def _stream(generator: Any, text: str, values: FlagValues, options: dict[str, An
 def generate(model: str, texts: list[str], values: FlagValues) -> int:
     if texts and any(values[name].present for name in ("input", "field")):
         raise ValueError("give either TEXT arguments or --input, not both")
+    if texts:
+        _check_encoding(values)
     values.output = None if values.output == "-" else values.output
     _check_output(values.output, values, *([] if texts else [values.input]))
     options, items = search_options(values), iter(texts or read_items(values.input, values.encoding, values.field))
@@ -160,6 +169,7 @@ def inspect(model: str, texts: list[str], values: FlagValues) -> int:
     if len(texts) != 1 or not values.output:
         raise ValueError("usage: decodax inspect MODEL TEXT --output=FILE.png|FILE.svg")
     _check_output(values.output, values)
+    _check_encoding(values)
     require("plots", "matplotlib")
     from . import inspection
 

@@ -74,6 +74,7 @@ def test_jsonl_carries_whole_results_and_chat_uses_the_template(run, generator):
         (["w5", "--num_beams=two"], "num_beams"),
         (["w5", "--option=top_k=5"], "top_k"),
         (["w5", "--input=x"], "not both"),
+        (["w5", "--encoding=cp1252"], "--encoding is for files"),
         (["w5", "--source=x"], "generate does not take --source"),
         (["w5", "--regex=a", "--phrases=b"], "one constraint"),
         (["w5", "--num_beams=1000000000"], "GB"),
@@ -101,6 +102,12 @@ def test_json_lines_give_their_field_and_separators_inside_a_line_end_none(run, 
     assert [(row["input"], len(row["results"])) for row in rows] == [("w5\u2028w6", 1), ("", 0), ("w7", 1)]
     assert run(f"--input={tmp_path}/in.jsonl", "--field=other")[1].startswith(run("w9")[1])
     assert "line 1 has no text in the field 'id'" in run(f"--input={tmp_path}/in.jsonl", "--field=id")[2]
+
+
+def test_chat_takes_conversations_as_they_are_and_refuses_token_ids(run, tmp_path):
+    (path := tmp_path / "in.jsonl").write_text('[{"role": "user", "content": "w5"}]\n[5, 6]')
+    status, out, err = run(f"--input={path}", "--chat")
+    assert (status, out) == (2, run("w5", "--chat")[1]) and "not token ids" in err
 
 
 def test_windows_change_no_sample_and_a_bad_line_leaves_the_earlier_outputs(run, tmp_path, monkeypatch):
