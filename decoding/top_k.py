@@ -22,9 +22,14 @@ def grouped(scores: Float[Array, "rows vocab"]) -> Float[Array, "rows groups gro
     return padded.reshape(len(scores), -1, size)
 
 
+def _group_maxima(scores: Float[Array, "rows vocab"]) -> Float[Array, "rows groups"]:
+    # Without the barrier, XLA merges this with a reduction over the groups, and then cannot share it.
+    return jax.lax.optimization_barrier(grouped(scores).max(axis=2))
+
+
 def row_max(scores: Float[Array, "rows vocab"]) -> Float[Array, "rows 1"]:
     """By groups, so that the search for candidates can share the pass."""
-    return grouped(scores).max(axis=2).max(axis=1, keepdims=True)
+    return _group_maxima(scores).max(axis=1, keepdims=True)
 
 
 def log_total(scores: Float[Array, "rows vocab"]) -> Float[Array, "rows 1"]:
@@ -48,7 +53,7 @@ def best_tokens(
 
     (batch, num_beams), groups = offsets.shape, grouped(scores)
     (_, per_beam, size), inputs = groups.shape, jnp.arange(batch)[:, None]
-    maxima = shifted(groups.max(axis=2).reshape(batch, num_beams, per_beam), offsets[:, :, None])
+    maxima = shifted(_group_maxima(scores).reshape(batch, num_beams, per_beam), offsets[:, :, None])
     beam, group = jnp.divmod(top_k(maxima, min(count, num_beams * per_beam))[1], per_beam)
     best, index = top_k(shifted(groups[inputs * num_beams + beam, group], offsets[inputs, beam][:, :, None]), count)
     token = group[inputs, index // size] * size + index % size

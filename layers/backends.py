@@ -19,18 +19,18 @@ DENSE_LOGITS = 512 * 512
 
 
 def _attend_in_search(queries: Queries, keys: Keys, pattern: Pattern) -> Partial:
-    batch, _, source, _ = keys.keys.shape
+    batch, _, source, _ = keys.values.shape
     # On an accelerator, each turn of a loop whose length depends on data would wait for the host.
     if jax.default_backend() != "cpu" or source <= 2 * page_size(keys) or (not keys.growing and batch < 8):
         return attend_densely(queries, keys, pattern)
     if keys.growing:
         return attend_paged(queries, keys, pattern)
-    # A key costs about twice as much in a page, which has to be copied out.
-    return jax.lax.cond(filled_pages(keys).mean() < 0.5, attend_paged, attend_densely, queries, keys, pattern)
+    # A key costs about three times as much in a page, which has to be copied out.
+    return jax.lax.cond(filled_pages(keys).mean() < 1 / 3, attend_paged, attend_densely, queries, keys, pattern)
 
 
 def _attend_part(queries: Queries, keys: Keys, pattern: Pattern, backend: Backend, searching: bool) -> Partial:
-    target, (rows, _, source, _) = queries.vectors.shape[3], keys.keys.shape
+    target, (rows, _, source, _) = queries.vectors.shape[3], keys.values.shape
     if keys.ancestors is not None:
         return attend_by_index(queries, keys, pattern)
     if rows != (batch := len(queries.vectors)):
@@ -45,11 +45,11 @@ def _attend_part(queries: Queries, keys: Keys, pattern: Pattern, backend: Backen
     if backend == "pallas" and target > 1:
         from .flash import flash_forward  # Pallas takes a while to import.
 
-        return attend_blockwise(queries, keys, pattern, TILE_SHAPE, flash_forward)
+        return attend_blockwise(queries, keys.by_row(), pattern, TILE_SHAPE, flash_forward)
     # Tiles pay off sooner when the mask hides some.
     limit = DENSE_LOGITS if pattern.mask.lookahead is None else math.prod(TILE_SHAPE)
     if backend == "blockwise" or target * source > limit:
-        return attend_blockwise(queries, keys, pattern, TILE_SHAPE)
+        return attend_blockwise(queries, keys.by_row(), pattern, TILE_SHAPE)
     return attend_densely(queries, keys, pattern)
 
 
@@ -61,5 +61,5 @@ def attend(
 
     When `searching`, the queries are one step of each beam.
     """
-    partials = [_attend_part(queries, keys, pattern, backend, searching) for keys in parts if keys.keys.shape[2]]
+    partials = [_attend_part(queries, keys, pattern, backend, searching) for keys in parts if keys.values.shape[2]]
     return functools.reduce(Partial.merge, partials or [Partial.nothing(queries.vectors.shape)])

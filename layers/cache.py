@@ -140,11 +140,13 @@ class SlotTable(struct.PyTreeNode):
 class Stored(struct.PyTreeNode):
     """Keys and values that all of an input's beams share."""
 
-    keys: Float[Array, "batch kv_heads slots head_dim"]
+    keys: Float[Array, "batch kv_heads _ _"]
     values: Float[Array, "batch kv_heads slots head_dim"]
+    transposed: bool = struct.field(pytree_node=False, default=False)
 
     def fork(self, num_beams: int, steps: int) -> Self:
-        return self
+        """From here on they are only read, which the CPU does faster with the keys' slots last."""
+        return self if self.transposed else self.replace(keys=self.keys.swapaxes(2, 3), transposed=True)
 
     def follow(self, parents: Int[Array, "batch beams"]) -> Self:
         return self
@@ -159,7 +161,7 @@ class Stored(struct.PyTreeNode):
         return self.replace(keys=write(self.keys, new.keys, slots), values=write(self.values, new.values, slots))
 
     def at(self, tokens: Tokens) -> Keys:
-        return Keys(self.keys, self.values, tokens)
+        return Keys(self.keys, self.values, tokens, transposed=self.transposed)
 
     def extend(self, new: "Stored", placement: Placement, tokens: Tokens) -> tuple[Self, list[Keys]]:
         written = self.write(new, placement.slots)
@@ -183,9 +185,10 @@ class KeyValueCache(struct.PyTreeNode):
         return SlotTable(self.window, jnp.full((batch, capacity), -1, jnp.int32))
 
     def _with_generated(self, rows: int, capacity: int) -> Self:
-        (_, kv_heads, _, head_dim), dtype = self.prompt.keys.shape, self.prompt.keys.dtype
+        (_, kv_heads, _, head_dim), dtype = self.prompt.values.shape, self.prompt.values.dtype
         shape = (rows, kv_heads, capacity, head_dim)
-        return self.replace(generated=Stored(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)))
+        empty = Stored(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
+        return self.replace(prompt=self.prompt.fork(rows, capacity), generated=empty)
 
     def fork(self, num_beams: int, steps: int) -> Self:
         return self._with_generated(len(self.prompt.keys), _generated_capacity(self.window, num_beams, steps))

@@ -15,7 +15,7 @@ _PAGES_AT_ONCE = 16
 
 
 def page_size(keys: Keys) -> int:
-    batch, _, source, _ = keys.keys.shape
+    batch, _, source, _ = keys.values.shape
     return min(source, 32 if batch >= 8 else 64)
 
 
@@ -28,24 +28,30 @@ def _attend_pages(
     queries: Queries, keys: Keys, pattern: Pattern, rows: Int[Array, " count"], pages: Int[Array, " count"]
 ) -> Partial:
     """Each page as a row of its own. A page past the end shows nothing."""
-    (_, kv_heads, source, head_dim), size = keys.keys.shape, page_size(keys)
+    source, size = keys.values.shape[2], page_size(keys)
     # The last page moves back to fit, and hides what the one before it covers.
     starts = jnp.minimum(pages * size, source - size)
     slots = starts[:, None] + jnp.arange(size)[None]
 
-    def vectors(array: Array) -> Array:
+    def read(array: Array, axis: int) -> Array:
+        """Slots stay on their axis: XLA would fuse a transposition into the softmax, which then runs as scalars."""
+
         def one(row: Array, start: Array) -> Array:
-            corner = (row, jnp.zeros_like(row), start, jnp.zeros_like(row))
-            return jax.lax.dynamic_slice(array, corner, (1, kv_heads, size, head_dim), allow_negative_indices=False)[0]
+            corner, shape = [row, *[jnp.zeros_like(row)] * (array.ndim - 1)], [1, *array.shape[1:]]
+            corner[axis], shape[axis] = start, size
+            return jax.lax.dynamic_slice(array, corner, shape, allow_negative_indices=False)[0]
 
         return jax.vmap(one)(rows, starts)
 
-    tokens = jax.tree.map(lambda array: array[rows[:, None], slots], keys.tokens)
-    tokens = tokens.replace(segment=jnp.where(slots >= pages[:, None] * size, tokens.segment, 0))
-    lineage = None if keys.lineage is None else keys.lineage[rows[:, None], :, slots].swapaxes(1, 2)
+    tokens = jax.tree.map(lambda array: read(array, 1), keys.tokens)
     return attend_densely(
         jax.tree.map(lambda array: array[rows], queries),
-        Keys(vectors(keys.keys), vectors(keys.values), tokens, lineage),
+        keys.replace(
+            keys=read(keys.keys, 2 + keys.transposed),
+            values=read(keys.values, 2),
+            tokens=tokens.replace(segment=jnp.where(slots >= pages[:, None] * size, tokens.segment, 0)),
+            lineage=None if keys.lineage is None else read(keys.lineage, 2),
+        ),
         pattern.replace(bias=None if pattern.bias is None else pattern.bias.gather(rows, slots)),
     )
 
@@ -78,4 +84,4 @@ def attend_paged(queries: Queries, keys: Keys, pattern: Pattern) -> Partial:
         return whole
     flat, last = jax.lax.collapse(jnp.moveaxis(whole.logits, 1, -2), -2), (count - 1) * size
     # The last page was moved back to fit.
-    return whole.replace(logits=jnp.concat([flat[..., :last], flat[..., last - keys.keys.shape[2] :]], axis=-1))
+    return whole.replace(logits=jnp.concat([flat[..., :last], flat[..., last - keys.values.shape[2] :]], axis=-1))

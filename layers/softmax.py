@@ -12,7 +12,6 @@ from .biases import Bias
 from .linear import dropout
 from .masks import dense_mask, within_segments
 from .tokens import Tokens
-from .weights import is_few_rows
 
 # Finite, so that a query that sees nothing gives exp(-inf - LOWEST) = 0 and not NaN.
 LOWEST = float(jnp.finfo(jnp.float32).min)
@@ -32,14 +31,19 @@ class Keys(struct.PyTreeNode):
         lineage: Under beam search, which of them are each query's ancestors.
         ancestors: In its place for wide beams, their slots. `tokens` then has an entry for each step.
         growing: They are still being written, so many slots may be empty.
+        transposed: `keys` is [batch, kv_heads, head_dim, source].
     """
 
-    keys: Float[Array, "batch kv_heads source head_dim"]
+    keys: Float[Array, "batch kv_heads _ _"]
     values: Float[Array, "batch kv_heads source head_dim"]
     tokens: Tokens
     lineage: Bool[Array, "batch target source"] | None = None
     ancestors: Int[Array, "batch target steps"] | None = None
     growing: bool = struct.field(pytree_node=False, default=False)
+    transposed: bool = struct.field(pytree_node=False, default=False)
+
+    def by_row(self) -> Self:
+        return self.replace(keys=self.keys.swapaxes(2, 3), transposed=False) if self.transposed else self
 
 
 class Pattern(struct.PyTreeNode):
@@ -94,11 +98,8 @@ def seen(queries: Queries, keys: Keys, mask: Mask) -> Bool[Array, "batch 1 targe
 def _logits(queries: Queries, keys: Keys, pattern: Pattern) -> Float[Array, "batch kv_heads group target source"]:
     batch, kv_heads, group, target, head_dim = queries.vectors.shape
     flat = queries.vectors.reshape(batch, kv_heads, group * target, head_dim)
-    if is_few_rows(group * target):
-        logits = jnp.einsum("bhsd,bhtd->bhst", keys.keys, flat, preferred_element_type=jnp.float32)
-        logits = jax.lax.optimization_barrier(logits).swapaxes(2, 3)
-    else:
-        logits = jnp.einsum("bhtd,bhsd->bhts", flat, keys.keys, preferred_element_type=jnp.float32)
+    axes = "bhtd,bhds->bhts" if keys.transposed else "bhtd,bhsd->bhts"
+    logits = jnp.einsum(axes, flat, keys.keys, preferred_element_type=jnp.float32)
     logits = logits.reshape(batch, kv_heads, group, target, -1)
     if pattern.bias is not None:
         bias = pattern.bias.values(queries.tokens, keys.tokens).astype(jnp.float32)
