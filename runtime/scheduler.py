@@ -21,9 +21,9 @@ Finished = Iterator[tuple[int, Hypotheses]]
 def _streams(replica: Replica, plan: Plan, requests: list[Request], slots: int | None, lanes: int) -> Iterator[Slots]:
     """Further slots whenever they are asked for and requests are waiting. Those of one group share its queue."""
     for shape, group in groups(replica.model.config.decoder, plan, requests, slots, lanes):
-        waiting = prefilled(replica, plan.steps, shape, group)
+        waiting, running = prefilled(replica, plan.steps, shape, group), None
         for first in waiting:
-            yield Slots(replica, plan, shape.slots, first, waiting)
+            yield (running := Slots(replica, plan, shape.slots, first, waiting, running))
 
 
 def _run(lanes: Sequence[Iterator[Slots]]) -> Finished:

@@ -30,6 +30,21 @@ def _per_row(path: Any, leaf: Array) -> Array:
     return leaf
 
 
+def _slot(state: SearchState, slot: Int[Array, ""]) -> SearchState:
+    def read(leaf: Array) -> Array:
+        size = len(leaf) // len(state.step)
+        return jax.lax.dynamic_slice_in_dim(leaf, slot * size, size, allow_negative_indices=False)
+
+    return jax.tree.map(read, state)
+
+
+def _written(state: SearchState, slot: Int[Array, ""], new: SearchState) -> SearchState:
+    def write(old: Array, new: Array) -> Array:
+        return jax.lax.dynamic_update_slice_in_dim(old, new, slot * len(new), 0, allow_negative_indices=False)
+
+    return jax.tree.map(write, state, new)
+
+
 def _repeated(plan: Plan, staged: Staged, row: Int[Array, ""], count: int) -> SearchState:
     def repeat(path: Any, leaf: Array) -> Array:
         return jnp.broadcast_to(jax.lax.dynamic_index_in_dim(_per_row(path, leaf), row), (count, *leaf.shape[1:]))
@@ -51,12 +66,13 @@ def _refill(
     plan: Plan, mesh: Mesh | None, state: SearchState, slot: Int[Array, ""], staged: Staged, row: Int[Array, ""]
 ) -> SearchState:
     """Overwrites a slot, since a weight of 0 would not hide a stale NaN. Notes are only read once rewritten."""
-
-    def write(old: Array, new: Array) -> Array:
-        return jax.lax.dynamic_update_slice_in_dim(old, new, slot * len(new), 0, allow_negative_indices=False)
-
-    written = jax.tree.map(write, state.replace(notes=None), _repeated(plan, staged, row, 1))
+    written = _written(state.replace(notes=None), slot, _repeated(plan, staged, row, 1))
     return by_heads(written.replace(notes=state.notes), mesh)
+
+
+@functools.partial(jax.jit, donate_argnames="state")
+def _move(state: SearchState, slot: Int[Array, ""], other: SearchState, row: Int[Array, ""]) -> SearchState:
+    return _written(state, slot, _slot(other, row))
 
 
 @functools.partial(jax.jit, static_argnames="mesh", donate_argnames="state")
@@ -80,33 +96,60 @@ def _advance(
 
 @jax.jit
 def _found(plan: Plan, state: SearchState, slot: Int[Array, ""]) -> Hypotheses:
-    row = jax.tree.map(lambda leaf: jax.lax.dynamic_index_in_dim(leaf, slot), state)
-    return jax.tree.map(lambda leaf: leaf[0], loop.finish(plan, row))
+    return jax.tree.map(lambda leaf: leaf[0], loop.finish(plan, _slot(state, slot)))
 
 
 class Slots:
-    """Decodes `first`, and whatever it finds in `waiting` when it has free slots."""
+    """Decodes `first`, and whatever it finds in `waiting` when it has free slots.
 
-    def __init__(self, replica: Replica, plan: Plan, count: int, first: Ready, waiting: Iterator[Ready]) -> None:
+    A half-empty step costs as much as a full one, so at the end one of two partners takes over the other's rows.
+    """
+
+    def __init__(
+        self,
+        replica: Replica,
+        plan: Plan,
+        count: int,
+        first: Ready,
+        waiting: Iterator[Ready],
+        partner: "Slots | None" = None,
+    ) -> None:
         decoder, mesh = decoder_of(replica.model), replica.mesh
         plan = jax.device_put(plan, mesh and NamedSharding(mesh, PartitionSpec()))
         self._decoder, self._mesh, self._plan, self._count, self._waiting = decoder, mesh, plan, count, waiting
         self._state, self._busy = _start(plan, mesh, decoder, *first[1:], count), {0: first[0]}
         # Compiled here, because `advance` may run on another thread, which JAX's context managers do not reach.
-        self._advance = _advance.lower(plan, mesh, decoder, self._state, self._busy_slots(), np.False_).compile()
+        lowered = _advance.lower(plan, mesh, decoder, self._state, self._busy_slots(), np.False_)
+        # At level 3, LLVM unrolls a loop over one head's features before it can vectorise it.
+        self._advance = lowered.compile({"xla_backend_optimization_level": 2} if jax.default_backend() == "cpu" else {})
         self._found = _found.lower(plan, self._record(), np.int32(0)).compile()
+        self._partner = partner
+        self._arriving: list[tuple[int, SearchState, np.int32]] = []
+        if partner is not None:
+            # Compiled now, because whether rows ever move depends on timing.
+            self._move = _move.lower(self._state, np.int32(0), self._state, np.int32(0)).compile()
+            partner._partner, partner._move = self, self._move
 
     def _busy_slots(self) -> Bool[np.ndarray, " slots"]:
         return np.isin(np.arange(self._count), list(self._busy))
+
+    def _free(self) -> list[int]:
+        return [slot for slot in range(self._count) if slot not in self._busy]
 
     def _record(self) -> SearchState:
         return self._state.replace(cache=None, processor_state=None, history=None)
 
     def refill(self) -> bool:
         """Whether there is anything left to decode."""
-        free = [slot for slot in range(self._count) if slot not in self._busy]
-        for slot, (index, *row) in zip(free, self._waiting, strict=False):
+        while self._arriving:
+            (index, *row), slot = self._arriving.pop(), self._free()[0]
+            self._state, self._busy[slot] = self._move(self._state, np.int32(slot), *row), index
+        for slot, (index, *row) in zip(self._free(), self._waiting, strict=False):
             self._state, self._busy[slot] = _refill(self._plan, self._mesh, self._state, np.int32(slot), *row), index
+        # The partner may be stepping on another thread, but that only frees more of its slots.
+        if (partner := self._partner) and self._free() and len(self._busy) <= len(partner._free()):
+            partner._arriving = [(index, self._state, np.int32(slot)) for slot, index in self._busy.items()]
+            self._busy, self._partner, partner._partner = {}, None, None
         return bool(self._busy)
 
     def advance(self, once: bool = False) -> list[tuple[int, Hypotheses]]:

@@ -1,5 +1,6 @@
 import itertools
 
+import numpy as np
 import pytest
 import tiny
 
@@ -42,3 +43,24 @@ def test_concurrent_streams_give_what_one_slot_gives(config):
     together, alone = generator.generate(inputs, **options), generator.generate(inputs, slots=1, **options)
     assert [ranked[0].tokens for ranked in together] == [ranked[0].tokens for ranked in alone]
     assert [ranked[0].score for ranked in together] == pytest.approx([ranked[0].score for ranked in alone], abs=2e-5)
+
+
+def test_rows_that_move_to_a_partner_keep_their_cache_and_notes(monkeypatch):
+    def in_turn(lanes):
+        streams = [first := next(lanes[0])]
+        first.refill()
+        streams.append(next(lanes[0]))
+        while streams := [stream for stream in streams if stream.refill()]:
+            counts.append(len(streams))
+            for stream in streams:
+                yield from stream.advance(once=True)
+
+    inputs, counts = [tiny.ids(9 - index, seed=index).tolist() for index in range(6)], []
+    configs = [decodax.BeamSearch(num_beams=2, max_new_tokens=n, output_metrics=True) for n in (3, 8, 8, 3, 7, 3)]
+    generator = decodax.Generator(tiny.model())
+    expected = generator.generate(inputs, configs, slots=3)
+    monkeypatch.setattr(scheduler, "_run", in_turn)
+    for [one], [other] in zip(generator.generate(inputs, configs, slots=3), expected, strict=True):
+        assert one.tokens == other.tokens
+        np.testing.assert_allclose(one.metrics.entropy, other.metrics.entropy, atol=1e-5)
+    assert counts == [2] * 3 + [1] * 5
