@@ -50,6 +50,7 @@ from .decoding.search import greedy_search as greedy_search
 from .decoding.search import sample as sample
 from .layers.decoder import Decoder as Decoder
 from .layers.encoder import Encoder as Encoder
+from .layers.int8 import quantize as quantize
 from .layers.loss import shift_targets as shift_targets
 from .layers.loss import teacher_forced_loss as teacher_forced_loss
 from .layers.masks import dense_mask as dense_mask
@@ -64,7 +65,6 @@ from .layers.protocol import StateSpec as StateSpec
 from .layers.protocol import build_layer as build_layer
 from .layers.states import DecoderStates as DecoderStates
 from .layers.tokens import Tokens as Tokens
-from .layers.weights import quantize as quantize
 from .runtime.calibration import calibrate_entropy as calibrate_entropy
 from .runtime.checking import DecoderMismatch as DecoderMismatch
 from .runtime.checking import check_decoder as check_decoder

@@ -11,8 +11,8 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 from ..configs.models import DecoderConfig, EncoderConfig, EncoderDecoderConfig
 from .decoder import Decoder
 from .encoder import Encoder
+from .int8 import quantize
 from .states import DecoderStates
-from .weights import quantize
 
 
 class EncoderDecoder(nnx.Module):

@@ -1,24 +1,13 @@
-"""A matrix [outputs, inputs] in each precision, laid out as XLA's CPU back end multiplies it fastest."""
+"""A matrix [outputs, inputs] of floats, laid out as XLA's CPU back end multiplies it fastest."""
 
 import math
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
-
-_Module = TypeVar("_Module", bound=nnx.Module)
-_LARGEST = 127
-
-
-def is_few_rows(rows: int) -> bool:
-    """Whether a float32 product is faster with its large operand on the left.
-
-    XLA's CPU back end repacks the right operand on every call, which for few rows costs more than the arithmetic.
-    """
-    return rows < 128 and jax.default_backend() == "cpu"
 
 
 class Matrix(nnx.Param):
@@ -35,12 +24,13 @@ class Matrix(nnx.Param):
         return self.get_value()
 
     def rows(self, index: Int[Array, "*shape"]) -> Float[Array, "*shape inputs"]:
-        return jnp.take(self.get_value(), index, axis=0, mode="clip").astype(jnp.float32)
+        return jnp.take(self.dense(), index, axis=0, mode="clip").astype(jnp.float32)
 
     def _multiply(self, x: Float[Array, "rows inputs"]) -> Float[Array, "rows outputs"]:
         weight = self.get_value()
         x = x.astype(weight.dtype)
-        if is_few_rows(len(x)):
+        # The CPU repacks the right operand on every call, which for few rows costs more than the arithmetic.
+        if len(x) < 128 and jax.default_backend() == "cpu":
             # Without the barrier, XLA folds the transposes away and swaps the operands back.
             return jax.lax.optimization_barrier(jnp.matmul(weight, x.T, preferred_element_type=jnp.float32)).T
         return jnp.matmul(x, weight.T, preferred_element_type=jnp.float32)
@@ -50,7 +40,7 @@ class Matrix(nnx.Param):
         return y.reshape(*x.shape[:-1], y.shape[1])
 
 
-def _product(x: Float[Array, "rows inputs"], matrix: Float[Array, "inputs outputs"], dtype: DTypeLike) -> Array:
+def narrow_product(x: Float[Array, "rows inputs"], matrix: Float[Array, "inputs outputs"], dtype: DTypeLike) -> Array:
     # With a single row, jax 0.10 is ten times slower than with two.
     padded = jnp.pad(x, ((0, len(x) == 1), (0, 0))).astype(matrix.dtype)
     return jax.lax.optimization_barrier(jnp.matmul(padded, matrix, preferred_element_type=dtype))[: len(x)]
@@ -75,31 +65,7 @@ class HalfMatrix(Matrix):
         return table[inputs, jnp.clip(index, 0, table.shape[1] - 1)[..., None]].astype(jnp.float32)
 
     def _multiply(self, x: Float[Array, "rows inputs"]) -> Float[Array, "rows outputs"]:
-        return _product(x, self.get_value(), jnp.float32)
-
-
-def _steps(rows: Any) -> Any:
-    """For each row, the step at which its largest magnitude is the largest integer."""
-    return (abs(rows).max(axis=1, keepdims=True) / _LARGEST).clip(min=1e-30)
-
-
-class Int8Matrix(Matrix):
-    """Integers [inputs, outputs], and a scale [1, outputs]. Each row of an input is rounded at a scale of its own."""
-
-    output_axis = 1
-
-    @staticmethod
-    def pack(dense: Any) -> Any:
-        steps = _steps(dense)
-        return (dense / steps).round().astype("int8").T, steps.T
-
-    def dense(self) -> Float[Array, "outputs inputs"]:
-        integers, scale = self.get_value()
-        return (integers * scale).T
-
-    def _multiply(self, x: Float[Array, "rows inputs"]) -> Float[Array, "rows outputs"]:
-        (integers, scale), steps = self.get_value(), _steps(x)
-        return _product(jnp.round(x / steps), integers, jnp.int32) * steps * scale
+        return narrow_product(x, self.get_value(), jnp.float32)
 
 
 def normal(rngs: nnx.Rngs, rows: int, columns: int, dtype: DTypeLike, gain: Any = 1.0) -> Float[Array, "rows columns"]:
@@ -110,18 +76,3 @@ def normal(rngs: nnx.Rngs, rows: int, columns: int, dtype: DTypeLike, gain: Any 
 def matrix(dense: Float[Array, "outputs inputs"]) -> Matrix:
     kind = Matrix if dense.dtype == jnp.float32 else HalfMatrix
     return kind(kind.pack(dense))
-
-
-def quantize(model: _Module) -> _Module:
-    """A copy for decoding, with int8 projections. It cannot be trained.
-
-    Embeddings and the head become bfloat16: the head's inputs have outliers, which cost most of int8's error.
-    """
-    model = jax.tree.map(lambda leaf: leaf, model)
-    for module in [node for _, node in nnx.iter_graph(model) if isinstance(node, nnx.Module)]:
-        for name, value in list(vars(module).items()):
-            if isinstance(value, Matrix) and name in ("embedding", "head"):
-                setattr(module, name, matrix(value.dense().astype(jnp.bfloat16)))
-            elif isinstance(value, Matrix):
-                setattr(module, name, Int8Matrix(Int8Matrix.pack(value.dense().astype(jnp.float32))))
-    return model

@@ -5,20 +5,9 @@ import tiny
 from flax import nnx
 
 import decodax
-from decodax.layers.weights import Int8Matrix, Matrix, matrix
+from decodax.layers.weights import Matrix, matrix
 
 DENSE = tiny.normal(6, 16) * np.float32([[1e-3], [1], [50], [0], [1], [1]])
-
-
-@pytest.mark.parametrize("rows", [1, 3])
-def test_int8_products_are_those_of_both_sides_rounded_row_by_row(rows):
-    def rounded(array):
-        steps = np.maximum(np.abs(array).max(axis=1, keepdims=True), 1e-9) / 127
-        return np.round(array / steps) * steps
-
-    x, weight = tiny.normal(rows, 16, seed=1), Int8Matrix(jax.device_put(Int8Matrix.pack(DENSE)))
-    np.testing.assert_allclose(weight.dense(), rounded(DENSE), rtol=1e-6)
-    np.testing.assert_allclose(weight.project(x), rounded(x) @ rounded(DENSE).T, rtol=1e-4, atol=1e-6)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
