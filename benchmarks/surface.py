@@ -56,6 +56,7 @@ def interfaces(folder: pathlib.Path, count: int, length: int) -> dict[str, Calla
         return decodax.sample(step, cache, prefix, config=config, key=jax.random.key(0)).tokens
 
     runs = {
+        "`decodax.load`": lambda: decodax.load(folder).model,
         "`beam_search`, own cache": lambda: [search_own_cache(model.embedding[...], one, length) for one in batches],
         "`sample`": lambda: [sample(one) for one in batches],
         "`Generator.score`": lambda: generator.score(texts, texts),
@@ -79,6 +80,7 @@ def main() -> None:
                     (jax.block_until_ready(run()), time.perf_counter())[1] for _ in range(2)
                 ]
                 cells.setdefault(name, []).append("{1:.3f} ({0:.1f})".format(*np.diff(marks)))
+                print(size, name, cells[name][-1], file=sys.stderr)
             cells.setdefault("Peak GB so far", []).append(
                 f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.1f}"
             )

@@ -6,7 +6,7 @@ from jaxtyping import Array, Bool, Float, Int, Key
 
 from .processors import Scores
 from .settings import Filters
-from .top_k import grouped
+from .top_k import grouped, row_sum
 
 Weights = Float[Array, "rows groups group"]
 
@@ -20,7 +20,7 @@ def _kth_largest(weights: Weights, k: Int[Array, " rows"]) -> Float[Array, " row
     def narrow(bounds: tuple[Array, Array]) -> tuple[Array, Array]:
         low, high = bounds
         middle = low + (high - low) // 2
-        count = (weights >= middle.view(jnp.float32)[:, None, None]).astype(jnp.float32).sum(axis=2).sum(axis=1)
+        count = row_sum((weights >= middle.view(jnp.float32)[:, None, None]).astype(jnp.float32))
         return jnp.where(count >= k, middle, low), jnp.where(count == k, middle, jnp.where(count < k, middle, high))
 
     start = (jnp.zeros_like(k), jnp.where(k > 0, jnp.float32(1).view(jnp.int32) + 1, 0))
@@ -50,7 +50,7 @@ def draw(
     _, count, size = scores.shape
     weights = jnp.where(scores == best, 1, jnp.exp((scores - best) / filters.temperature[:, None, None]))
     cut = _kth_largest(weights, jnp.where(live & (filters.top_k < vocab_size), filters.top_k, 0))
-    allowed = filters.top_p * jnp.where(weights >= cut[:, None, None], weights, 0).sum(axis=2).sum(axis=1)
+    allowed = filters.top_p * row_sum(jnp.where(weights >= cut[:, None, None], weights, 0))
     ids, inputs = jnp.arange(count * size).reshape(1, count, size), jnp.arange(rows)
 
     def above(weights: Array, ids: Array, level: Array, token: Array) -> Array:

@@ -32,11 +32,16 @@ def row_max(scores: Float[Array, "rows vocab"]) -> Float[Array, "rows 1"]:
     return _group_maxima(scores).max(axis=1, keepdims=True)
 
 
+def row_sum(values: Float[Array, "rows groups group"]) -> Float[Array, " rows"]:
+    # Over both axes at once, XLA writes all the values out to fresh memory first.
+    return jax.lax.optimization_barrier(values.sum(axis=2)).sum(axis=1)
+
+
 def log_total(scores: Float[Array, "rows vocab"]) -> Float[Array, "rows 1"]:
     """What log-softmax subtracts: 0 for a row of -inf, and NaN for one that holds NaN or +inf."""
     top = row_max(scores)
     top = jnp.where(top == -jnp.inf, 0, top)
-    total = jnp.exp(grouped(scores) - top[:, :, None]).sum(axis=2).sum(axis=1, keepdims=True)
+    total = row_sum(jnp.exp(grouped(scores) - top[:, :, None]))[:, None]
     return top + jnp.log(jnp.where(total == 0, 1, total))
 
 
