@@ -118,7 +118,7 @@ def main() -> None:
     parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
     parser.add_argument("--sentences", help="English sentences, one a line")
     parser.add_argument("--articles", help="long English texts: JSON lines with the field `text`")
-    parser.add_argument("--skip", type=int, default=0, help="leave out the first texts, to time others")
+    parser.add_argument("--skip", type=float, default=0, help="the share of each file to leave out at its start")
     parser.add_argument("--engines", nargs="+", default=["decodax", "ctranslate2", "transformers"])
     parser.add_argument("--random_weights", action="store_true", help="needs no network or texts; not for CTranslate2")
     parser.add_argument("--dtype", help="in place of each workload's own")

@@ -51,12 +51,13 @@ class Workload:
         random = np.random.default_rng(0)
         return [random.integers(3, 32000, self.input_length or 32).tolist() for _ in range(self.count)]
 
-    def inputs(self, sentences: str | None, articles: str | None, skip: int) -> list[list[int]]:
+    def inputs(self, sentences: str | None, articles: str | None, skip: float) -> list[list[int]]:
         flag, path = ("--articles", articles) if self.input_length else ("--sentences", sentences)
         if path is None:
             raise SystemExit(f"this workload needs {flag}")
         tokenizer = tokenizers.Tokenizer.from_file(huggingface_hub.hf_hub_download(self.model, "tokenizer.json"))
-        texts = read_texts(path)[skip:]
+        texts = read_texts(path)
+        texts = texts[round(skip * len(texts)) :]
         if self.input_length:
             before, after = (tokenizer.encode(text, add_special_tokens=False).ids for text in self.frame)
             tokenizer.enable_truncation(self.input_length)

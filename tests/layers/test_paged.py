@@ -23,6 +23,8 @@ def test_paged_equals_dense_and_keeps_a_nan_in_its_row(batch, bias, seed):
     pattern = Pattern(decodax.Causal(), biases[bias])
     expected = jax.jit(attend_densely)(queries, keys, pattern).output()
     keys.values[0] = np.nan
+    if bias == "dense":
+        keys = keys.replace(keys=keys.keys.swapaxes(2, 3), transposed=True)
     np.testing.assert_allclose(jax.jit(attend_paged)(queries, keys, pattern).output()[1:], expected[1:], atol=1e-5)
 
 
