@@ -144,9 +144,12 @@ class Stored(struct.PyTreeNode):
     values: Float[Array, "batch kv_heads slots head_dim"]
     transposed: bool = struct.field(pytree_node=False, default=False)
 
-    def fork(self, num_beams: int, steps: int) -> Self:
-        """From here on they are only read, which the CPU does faster with the keys' slots last."""
+    def read_only(self) -> Self:
+        """The CPU reads keys faster with their slots last. They cannot be written that way."""
         return self if self.transposed else self.replace(keys=self.keys.swapaxes(2, 3), transposed=True)
+
+    def fork(self, num_beams: int, steps: int) -> Self:
+        return self.read_only()
 
     def follow(self, parents: Int[Array, "batch beams"]) -> Self:
         return self
@@ -188,7 +191,7 @@ class KeyValueCache(struct.PyTreeNode):
         (_, kv_heads, _, head_dim), dtype = self.prompt.values.shape, self.prompt.values.dtype
         shape = (rows, kv_heads, capacity, head_dim)
         empty = Stored(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
-        return self.replace(prompt=self.prompt.fork(rows, capacity), generated=empty)
+        return self.replace(prompt=self.prompt.read_only(), generated=empty)
 
     def fork(self, num_beams: int, steps: int) -> Self:
         return self._with_generated(len(self.prompt.keys), _generated_capacity(self.window, num_beams, steps))
