@@ -1,3 +1,3 @@
-from .runtime.cli import main  # pyright: ignore[reportMissingImports]
+from .runtime.cli.main import main  # pyright: ignore[reportMissingImports]
 
 main()

@@ -12,9 +12,9 @@ import jax
 import numpy as np
 
 import decodax
-from decodax.layers.backends import attend
-from decodax.layers.masks import within_segments
-from decodax.layers.softmax import Keys, Pattern, Queries
+from decodax.layers.attention.backends import attend
+from decodax.layers.attention.dense import Keys, Pattern, Queries
+from decodax.layers.attention.masks import within_segments
 
 HEADS, HEAD_DIM = 8, 64
 CASES = {

@@ -1,4 +1,4 @@
-"""Attention patterns as data. `layers/masks.py` holds the predicate of each."""
+"""Attention patterns as data. `layers/attention/masks.py` holds the predicate of each."""
 
 import dataclasses
 from collections.abc import Callable

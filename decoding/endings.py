@@ -7,7 +7,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .hypotheses import CONTEXT, DEAD_END, EMPTY, EOS, LENGTH, STOP
 from .plan import Plan
-from .processors import Scores
+from .processors.protocol import Scores
 from .state import Finished, Move, SearchState, pick
 
 _PENALTIES = {"power": lambda length, alpha: length**alpha, "gnmt": lambda length, alpha: ((5 + length) / 6) ** alpha}

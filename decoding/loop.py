@@ -7,13 +7,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from . import beams, lookup, metrics, samples
 from . import cache as caches
-from .builtin_processors import processor_of
+from . import metrics
+from .beam import choose as beams
+from .drafting import lookup
 from .endings import nodes_after, unfinished
 from .hypotheses import BRANCHES, CONTEXT, EMPTY, REASONS, Hypotheses, Labels
 from .plan import Plan
-from .processors import Context
+from .processors.builtin import processor_of
+from .processors.protocol import Context
+from .sampling import choose as samples
 from .scores import TokensToScores
 from .settings import Settings
 from .state import Choice, Finished, Move, Prediction, SearchState, pick

@@ -13,11 +13,11 @@ from flax import struct
 from ..configs.constraints import Constraint, Phrases
 from ..configs.sampling import EntropySampling, Sampling
 from ..configs.search import DEFAULT_MAX_NEW_TOKENS, BeamSearch, Search, as_tuple
-from .automaton import Automaton
-from .graphs import graph_of
-from .processors import Processor
+from .constraints.automaton import Automaton
+from .constraints.graphs import graph_of
+from .processors.protocol import Processor
+from .processors.stops import stop_strings
 from .settings import Filters, Settings, Thresholds
-from .stops import stop_strings
 
 _UNLIMITED = 2**30
 # Tables up to this size share a program.

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
-from .processors import Context, Scores
+from .processors.protocol import Context, Scores
 from .settings import Settings
 
 _Tree = TypeVar("_Tree")

@@ -5,7 +5,7 @@ import pathlib
 from typing import Any
 
 import decodax
-from decodax.runtime.text_files import read_lines
+from decodax.runtime.cli.text_files import read_lines
 
 Pairs = tuple[list[Any], list[Any]]
 

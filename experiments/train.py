@@ -27,7 +27,7 @@ from experiment import Experiment, Pairs, Task
 from run_folder import RunFolder
 
 import decodax
-from decodax.runtime.flags import parse_value
+from decodax.runtime.cli.flags import parse_value
 
 
 def optimizer(config: Experiment) -> optax.GradientTransformation:

@@ -8,10 +8,11 @@ from jaxtyping import Array, Float
 
 from ..configs.layers import BlockConfig
 from ..configs.masks import Bidirectional
-from . import attention, feed_forward  # noqa: F401 (importing them registers their builders)
-from .linear import dropout
+from . import feed_forward  # noqa: F401 (importing them registers their builders)
+from .attention import layer as attention  # noqa: F401 (importing them registers their builders)
 from .norms import build_norm
 from .protocol import LayerContext, LayerSite, StateSpec, build_layer
+from .weights.linear import dropout
 
 
 class Block(nnx.Module):

@@ -9,8 +9,8 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from ..configs.layers import FeedForwardConfig
-from .linear import Linear, dropout
 from .protocol import LayerContext, LayerSite, build_layer
+from .weights.linear import Linear, dropout
 
 _ACTIVATIONS = {
     "relu": jax.nn.relu,

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from ..configs.positions import LinearScaling, Llama3Scaling, RelativePositions, RotaryPositions
-from .biases import RelativeBias
+from .attention.biases import RelativeBias
 
 
 def rotary_frequencies(config: RotaryPositions, head_dim: int) -> Float[np.ndarray, " half"]:

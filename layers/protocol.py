@@ -12,8 +12,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from ..configs.base import Config
 from ..configs.masks import Mask
 from ..configs.positions import RotaryPositions
-from .biases import DenseBias, RelativeBias
-from .cache import Placement
+from .attention.biases import DenseBias, RelativeBias
+from .cache.keys import Placement
 from .tokens import Tokens
 
 

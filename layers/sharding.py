@@ -9,8 +9,8 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
-from .attention import Attention
-from .cache import Stored
+from .attention.layer import Attention
+from .cache.keys import Stored
 from .feed_forward import FeedForward
 
 MODEL_AXIS = "model"

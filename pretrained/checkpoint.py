@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 
 from ..configs import options, serialization
 from ..configs.models import ModelConfig
-from ..layers.models import Model, weight_dtype
+from ..layers.models.whole import Model, weight_dtype
 from . import files, tensors
 from .bart import BART
 from .family import Family

@@ -13,9 +13,9 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from ..configs.models import EncoderDecoderConfig, ModelConfig
-from ..layers.models import Model, build
+from ..layers.models.whole import Model, build
 from ..layers.sharding import weight_shardings
-from ..layers.weights import Matrix
+from ..layers.weights.matrix import Matrix
 from .family import Family
 from .files import Weights
 

@@ -13,16 +13,16 @@ from jax.typing import DTypeLike
 
 from ..configs.search import Search
 from ..decoding.plan import Plan
-from ..layers.models import Model, check_model
+from ..layers.models.whole import Model, check_model
 from ..pretrained import checkpoint
-from . import scheduler, scoring
-from .devices import check_mesh, outside_mesh, replicas
-from .inputs import as_batch, windows
+from .engine import scheduler, scoring
+from .engine.devices import check_mesh, outside_mesh, replicas
+from .engine.shapes import Request
 from .planner import BadInput, Planner, whole_tokenizer
 from .progress import with_progress
 from .results import Result, results_of, text_of
-from .shapes import Request
-from .streaming import TextStream
+from .text.inputs import as_batch, windows
+from .text.streaming import TextStream
 
 
 class Generator:

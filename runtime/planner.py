@@ -17,8 +17,8 @@ from ..configs.sampling import Sampling
 from ..configs.search import Greedy, Search
 from ..decoding.plan import Plan, most_steps, split
 from ..decoding.settings import Settings
-from .inputs import InputReader, as_batch
-from .shapes import Request, bucket
+from .engine.shapes import Request, bucket
+from .text.inputs import InputReader, as_batch
 
 
 class BadInput(ValueError):

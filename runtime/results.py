@@ -10,7 +10,7 @@ from jaxtyping import Float
 
 from ..decoding.hypotheses import Hypotheses
 from ..decoding.metrics import Metrics
-from .shapes import Request
+from .engine.shapes import Request
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

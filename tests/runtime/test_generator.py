@@ -6,7 +6,7 @@ import scripted
 import tiny
 
 import decodax
-from decodax.runtime.slots import Slots
+from decodax.runtime.engine.slots import Slots
 
 LIMITED = {"positions": decodax.LearnedPositions(), "max_positions": 16}
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from decodax.decoding.draw import draw
+from decodax.decoding.sampling.draw import draw
 from decodax.decoding.settings import Filters
 
 COUNT = 4000

@@ -12,9 +12,9 @@ import tiny
 from jax.sharding import NamedSharding, PartitionSpec
 
 import decodax
-from decodax.layers.models import decoder_of
-from decodax.runtime import scheduler, slots
-from decodax.runtime.devices import replicas
+from decodax.layers.models.whole import decoder_of
+from decodax.runtime.engine import scheduler, slots
+from decodax.runtime.engine.devices import replicas
 
 INPUTS = [tiny.ids(1 + index, seed=index).tolist() for index in range(13)]
 SEARCH = decodax.BeamSearch(num_beams=3, max_new_tokens=30, min_new_tokens=30)

@@ -1,0 +1,1 @@
+"""Beam search: its candidates, its rules and its choice."""

@@ -1,0 +1,1 @@
+"""What an output must be, or must contain."""

@@ -1,0 +1,1 @@
+"""What edits a step's scores, or stops a row."""

@@ -1,0 +1,105 @@
+"""The processors behind the search options, with transformers' meanings and order."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Int
+
+from ...configs.search import as_tuple
+from ..plan import Plan
+from .protocol import Context, Processor, Scores, build_processor, chain, completions, stateless, stop_when
+from .stops import ends_sequence
+
+
+def _set(
+    scores: Scores, tokens: Int[ArrayLike, "#rows ids"], where: Bool[Array, "rows #ids"], value: ArrayLike
+) -> Scores:
+    rows, vocab_size = scores.shape
+    return scores.at[jnp.arange(rows)[:, None], jnp.where(where, tokens, vocab_size)].set(value, mode="drop")
+
+
+def _penalize(scores: Scores, context: Context) -> Scores:
+    settings, rows, tokens = context.settings, jnp.arange(len(scores))[:, None], context.tokens
+    index = jnp.arange(tokens.shape[1])[None]
+    real = index < context.length[:, None]
+    generated = real & (index >= context.prefix_length[:, None])
+    scores = scores.at[rows, settings.bias_token_ids].add(settings.biases)
+    seen, penalty = scores[rows, tokens], settings.repetition_penalty[:, None]
+    seen = jnp.where(seen < 0, seen * penalty, seen / penalty)
+    # A token that is set twice gets one value, and one that is added to twice gets both.
+    scores = _set(_set(scores, tokens, real, seen), tokens, generated, seen - settings.presence_penalty[:, None])
+    return scores.at[rows, tokens].add(jnp.where(generated, -settings.frequency_penalty[:, None], 0), mode="drop")
+
+
+def penalties(scores: Scores, context: Context) -> Scores:
+    """Logit bias, and then the repetition, presence and frequency penalties."""
+    settings = context.settings
+    used = (settings.repetition_penalty != 1) | (settings.presence_penalty != 0) | (settings.frequency_penalty != 0)
+    return jax.lax.cond(used.any() | settings.biases.any(), _penalize, lambda scores, _: scores, scores, context)
+
+
+def ban_ngrams(size: int, scores: Scores, context: Context) -> Scores:
+    starts = context.tokens.shape[1] - size + 1
+    if starts < 1:
+        return scores
+    matches = jnp.arange(starts)[None] + size <= context.length[:, None]
+    recent = context.last_tokens(size - 1)
+    for offset in range(size - 1):
+        matches &= context.tokens[:, offset : offset + starts] == recent[:, offset, None]
+    return _set(scores, context.tokens[:, size - 1 :], matches, -jnp.inf)
+
+
+def ban_words(words: tuple[tuple[int, ...], ...], scores: Scores, context: Context) -> Scores:
+    (last, matches), single = completions(words, context), np.array([[len(word) == 1 for word in words]])
+    # As in transformers, a word that is only EOS is no ban: the row could never end.
+    only_eos = (context.settings.eos_token_ids[:, None] == last[:, :, None]).any(axis=2) & single
+    return _set(scores, last, matches & ~only_eos, -jnp.inf)
+
+
+def minimum_length(scores: Scores, context: Context) -> Scores:
+    settings = context.settings
+    early = (context.step < settings.min_new_tokens) | (context.length < settings.min_length)
+    return _set(scores, settings.eos_token_ids, early[:, None] & (settings.eos_token_ids >= 0), -jnp.inf)
+
+
+def _force(scores: Scores, tokens: tuple[int, ...], rows: Bool[Array, " rows"]) -> Scores:
+    forced = jnp.full((1, scores.shape[1]), -jnp.inf).at[0, np.array(tokens)].set(0)
+    return jnp.where(rows[:, None], forced, scores)
+
+
+def force_first(tokens: tuple[int, ...], scores: Scores, context: Context) -> Scores:
+    return _force(scores, tokens, context.length == 1)
+
+
+def force_last(tokens: tuple[int, ...], scores: Scores, context: Context) -> Scores:
+    return _force(scores, tokens, context.step == context.settings.limit(context.prefix_length) - 1)
+
+
+def suppress(tokens: tuple[int, ...], scores: Scores, context: Context) -> Scores:
+    return scores.at[:, np.array(tokens)].set(-jnp.inf)
+
+
+def suppress_first(tokens: tuple[int, ...], forces_bos: bool, scores: Scores, context: Context) -> Scores:
+    first = context.step == ((context.prefix_length == 1) & forces_bos)
+    return _set(scores, np.array([tokens]), first[:, None], -jnp.inf)
+
+
+def processor_of(plan: Plan) -> Processor:
+    search, bind = plan.search, functools.partial
+    bos, eos = as_tuple(search.forced_bos_token_id), as_tuple(search.forced_eos_token_id)
+    edits: list[Any] = [
+        plan.has_penalties and penalties,
+        search.no_repeat_ngram_size and bind(ban_ngrams, search.no_repeat_ngram_size),
+        search.bad_words_ids and bind(ban_words, search.bad_words_ids),
+        plan.has_minimum and minimum_length,
+        bos and bind(force_first, bos),
+        eos and bind(force_last, eos),
+        search.suppress_tokens and bind(suppress, search.suppress_tokens),
+        search.begin_suppress_tokens and bind(suppress_first, search.begin_suppress_tokens, bool(bos)),
+    ]
+    stops = [search.stop_sequences and stop_when(bind(ends_sequence, search.stop_sequences)), plan.stop_strings]
+    ours = [*(stateless(edit) for edit in edits if edit), *(rule for rule in stops if rule)]
+    return chain(*ours, *map(build_processor, search.processors))

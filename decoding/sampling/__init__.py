@@ -1,0 +1,1 @@
+"""Strategies whose rows never change parent: greedy search and sampling."""

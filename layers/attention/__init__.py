@@ -1,0 +1,1 @@
+"""The attention layer, and the ways of computing it in plain JAX."""

@@ -1,0 +1,1 @@
+"""The write-once cache, and the states that hold it."""

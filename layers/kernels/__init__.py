@@ -1,0 +1,1 @@
+"""What is particular to a platform, and the choice between the platforms."""

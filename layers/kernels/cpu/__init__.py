@@ -1,0 +1,1 @@
+"""Operations written for XLA's CPU back end."""

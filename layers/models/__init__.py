@@ -1,0 +1,1 @@
+"""Stacks of blocks, whole models and their loss."""

@@ -1,0 +1,27 @@
+"""A stack that reads its whole input at once."""
+
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+
+from ..protocol import LayerContext
+from ..tokens import Tokens
+from ..weights.matrix import Matrix
+from .stack import Stack, as_token_ids
+
+
+class Encoder(Stack):
+    def __call__(
+        self,
+        token_ids: Int[ArrayLike, "batch length"],
+        *,
+        lengths: Int[ArrayLike, " batch"] | None = None,
+        segment_ids: Int[ArrayLike, "batch length"] | None = None,
+        dropout_key: PRNGKeyArray | None = None,
+        embedding: Matrix | None = None,
+    ) -> Float[Array, "batch length dim"]:
+        """Features of rows that are right-padded to `lengths`, or packed by `segment_ids` (0: padding)."""
+        if embedding is None and self.embedding is None:
+            raise ValueError("this encoder shares its decoder's embeddings; call the model's `encode`")
+        token_ids = as_token_ids(token_ids)
+        tokens = Tokens.of(*token_ids.shape, lengths=lengths, segment_ids=segment_ids)
+        context = LayerContext(tokens=tokens, dropout_key=dropout_key)
+        return self.transform(token_ids, self.faults(token_ids, tokens), context, embedding=embedding)[0]

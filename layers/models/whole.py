@@ -1,0 +1,109 @@
+"""Whole models, and building them from configs."""
+
+from typing import Any, overload
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+
+from ...configs.models import DecoderConfig, EncoderConfig, EncoderDecoderConfig
+from ..cache.states import DecoderStates
+from ..weights.int8 import quantize
+from .decoder import Decoder
+from .encoder import Encoder
+
+
+class EncoderDecoder(nnx.Module):
+    def __init__(self, config: EncoderDecoderConfig, *, rngs: nnx.Rngs, dtype: DTypeLike = jnp.float32) -> None:
+        self.config = config
+        self.encoder = Encoder(config.encoder, rngs=rngs, dtype=dtype, own_embedding=not config.share_embeddings)
+        self.decoder = Decoder(config.decoder, rngs=rngs, dtype=dtype)
+
+    def encode(self, source_ids: Int[ArrayLike, "batch source"], **options: Any) -> Float[Array, "batch source dim"]:
+        """The encoder's features. It takes `Encoder.__call__`'s options."""
+        shared = self.decoder.embedding if self.config.share_embeddings else None
+        return self.encoder(source_ids, embedding=shared, **options)
+
+    def __call__(
+        self,
+        source_ids: Int[ArrayLike, "batch source"],
+        token_ids: Int[ArrayLike, "batch length"],
+        *,
+        source_lengths: Int[ArrayLike, " batch"] | None = None,
+        source_segment_ids: Int[ArrayLike, "batch source"] | None = None,
+        dropout_key: PRNGKeyArray | None = None,
+        **options: Any,
+    ) -> Float[Array, "batch length vocab"]:
+        """The logits of a full pass. `token_ids` begin with the start token; other options go to the decoder."""
+        keys = (None, None) if dropout_key is None else jax.random.split(dropout_key)
+        data = self.encode(source_ids, lengths=source_lengths, segment_ids=source_segment_ids, dropout_key=keys[0])
+        return self.decoder(
+            token_ids,
+            cross_attention_data=data,
+            cross_attention_lengths=source_lengths,
+            cross_attention_segment_ids=source_segment_ids,
+            dropout_key=keys[1],
+            **options,
+        )
+
+    def prefill_states(
+        self,
+        token_ids: Int[ArrayLike, "batch length"],
+        *,
+        source_ids: Int[ArrayLike, "batch source"],
+        source_lengths: Int[ArrayLike, " batch"] | None = None,
+        **options: Any,
+    ) -> DecoderStates:
+        """Encodes the source, and passes the rest to `Decoder.prefill_states`."""
+        data = self.encode(source_ids, lengths=source_lengths)
+        return self.decoder.prefill_states(
+            token_ids, cross_attention_data=data, cross_attention_lengths=source_lengths, **options
+        )
+
+    def extend_step(
+        self, states: DecoderStates, token_ids: Int[ArrayLike, "batch length"], **options: Any
+    ) -> tuple[DecoderStates, Float[Array, "batch length vocab"]]:
+        return self.decoder.extend_step(states, token_ids, **options)
+
+    def observe_step(
+        self, states: DecoderStates, token_ids: Int[ArrayLike, "batch 1"]
+    ) -> tuple[DecoderStates, Float[Array, "batch 1 vocab"], dict[str, Array]]:
+        return self.decoder.observe_step(states, token_ids)
+
+
+Model = Decoder | EncoderDecoder
+_MODULES: dict[type, Any] = {DecoderConfig: Decoder, EncoderConfig: Encoder, EncoderDecoderConfig: EncoderDecoder}
+
+
+def check_model(model: Any) -> None:
+    if not isinstance(model, Model):
+        raise TypeError(f"model must be a Decoder or an EncoderDecoder, got {type(model).__name__}")
+
+
+def decoder_of(model: Model) -> Decoder:
+    return model.decoder if isinstance(model, EncoderDecoder) else model
+
+
+def weight_dtype(dtype: DTypeLike) -> DTypeLike:
+    if not any(
+        dtype in (name, jnp.dtype(name), getattr(jnp, name)) for name in ("float32", "bfloat16", "float16", "int8")
+    ):
+        raise ValueError(f"dtype must be float32, bfloat16, float16 or int8, got {dtype!r}")
+    return jnp.dtype(dtype)
+
+
+@overload
+def build(config: DecoderConfig, *, seed: int = 0, dtype: DTypeLike = "float32") -> Decoder: ...
+@overload
+def build(config: EncoderConfig, *, seed: int = 0, dtype: DTypeLike = "float32") -> Encoder: ...
+@overload
+def build(config: EncoderDecoderConfig, *, seed: int = 0, dtype: DTypeLike = "float32") -> EncoderDecoder: ...
+def build(config: Any, *, seed: int = 0, dtype: DTypeLike = "float32") -> Any:
+    """A model with random weights."""
+    if type(config) not in _MODULES:
+        raise TypeError(f"build takes a DecoderConfig, EncoderConfig or EncoderDecoderConfig, got {config!r}")
+    if weight_dtype(dtype) == jnp.int8:
+        return quantize(build(config, seed=seed))
+    return _MODULES[type(config)](config, rngs=nnx.Rngs(seed), dtype=weight_dtype(dtype))

@@ -1,0 +1,1 @@
+"""How matrices are stored and multiplied."""

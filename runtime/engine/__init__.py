@@ -1,0 +1,1 @@
+"""Runs any number of requests in a few compiled programs."""

@@ -1,0 +1,1 @@
+"""Decoding a set of examples, and scoring the outputs."""

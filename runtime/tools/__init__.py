@@ -1,0 +1,1 @@
+"""Aids for looking at a search and checking a model."""
