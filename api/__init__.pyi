@@ -31,6 +31,7 @@ from .configs.sampling import EntropySampling as EntropySampling
 from .configs.sampling import Sampling as Sampling
 from .configs.search import BeamSearch as BeamSearch
 from .configs.search import Greedy as Greedy
+from .configs.search import Search as Search
 from .configs.serialization import from_json as from_json
 from .configs.serialization import register as register
 from .configs.serialization import to_json as to_json
@@ -40,6 +41,7 @@ from .decoding.metrics import Metrics as Metrics
 from .decoding.prefixes import pad_prefixes as pad_prefixes
 from .decoding.processors.protocol import Context as Context
 from .decoding.processors.protocol import Processor as Processor
+from .decoding.processors.protocol import after_temperature as after_temperature
 from .decoding.processors.protocol import build_processor as build_processor
 from .decoding.processors.protocol import chain as chain
 from .decoding.processors.protocol import stateless as stateless
@@ -48,6 +50,10 @@ from .decoding.scores import make_tokens_to_scores as make_tokens_to_scores
 from .decoding.search import beam_search as beam_search
 from .decoding.search import greedy_search as greedy_search
 from .decoding.search import sample as sample
+from .decoding.search import search as search
+from .decoding.step import Step as Step
+from .decoding.strategy import Strategy as Strategy
+from .decoding.strategy import build_strategy as build_strategy
 from .layers.attention.masks import dense_mask as dense_mask
 from .layers.attention.masks import expand_padding as expand_padding
 from .layers.attention.masks import mask_to_bias as mask_to_bias
@@ -69,6 +75,8 @@ from .runtime.evaluation.evaluator import Evaluation as Evaluation
 from .runtime.evaluation.evaluator import Evaluator as Evaluator
 from .runtime.generator import Generator as Generator
 from .runtime.generator import load as load
+from .runtime.models.ensemble import Ensemble as Ensemble
+from .runtime.models.step_model import StepModel as StepModel
 from .runtime.results import Result as Result
 from .runtime.tools.calibration import calibrate_entropy as calibrate_entropy
 from .runtime.tools.checking import DecoderMismatch as DecoderMismatch

@@ -32,7 +32,8 @@ def _frozen(value: Any) -> Any:
 def _fits(value: Any, hint: Any) -> bool:
     if type(value) is hint and hint is not float:
         return True
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    origin = typing.get_origin(hint)
+    arguments = typing.get_args(hint)
     if origin in (types.UnionType, typing.Union):
         return any(_fits(value, option) for option in arguments)
     if origin is Literal:
@@ -57,11 +58,14 @@ class Config:
     def __new__(cls, *_: Any, **fields: Any) -> Self:
         for name in fields:
             cls._require_field(name)
-        return super().__new__(cls)
+        config = super().__new__(cls)
+        object.__setattr__(config, "_named", frozenset(fields))
+        return config
 
     def __post_init__(self) -> None:
         for name in self.field_names():
-            value, hint = _frozen(getattr(self, name)), _hints(type(self))[name]
+            value = _frozen(getattr(self, name))
+            hint = _hints(type(self))[name]
             if not _fits(value, hint):
                 wanted = hint.__name__ if isinstance(hint, type) else str(hint).replace("typing.", "")
                 raise ValueError(f"{type(self).__name__}.{name} must be {wanted}, got {value!r}")
@@ -74,6 +78,14 @@ class Config:
     @classmethod
     def field_names(cls) -> list[str]:
         return [field.name for field in dataclasses.fields(cls)]
+
+    def named_fields(self) -> frozenset[str]:
+        """The fields that were given by name, when it was made or overridden."""
+        return vars(self)["_named"]
+
+    def unset_fields(self) -> list[str]:
+        """The fields whose values only stand in for those of a checkpoint's defaults. A model's config has none."""
+        return []
 
     @classmethod
     def _require_field(cls, name: str) -> None:
@@ -105,7 +117,8 @@ class Config:
 
         >>> config.override({"block.attention.num_kv_heads": 2}, num_layers=4)
         """
-        direct, nested = {}, {}
+        direct = {}
+        nested = {}
         for path, value in {**(changes or {}), **fields}.items():
             name, _, rest = path.partition(".")
             self._require_field(name)
@@ -118,4 +131,6 @@ class Config:
             if not isinstance(child, Config):
                 raise ValueError(f"cannot set {name}.{next(iter(inner))}: {name} is {child!r}, not a config")
             direct[name] = child.override(inner)
-        return dataclasses.replace(self, **direct)
+        copy = dataclasses.replace(self, **direct)
+        object.__setattr__(copy, "_named", self.named_fields().union(direct))
+        return copy

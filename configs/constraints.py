@@ -4,9 +4,9 @@ import dataclasses
 import functools
 import json
 from collections.abc import Mapping
+from typing import Any
 
 from .base import Config
-from .schemas import check_schema
 from .serialization import register
 
 # Their automaton has a state for each subset.
@@ -21,28 +21,38 @@ class Constraint(Config):
     def token_ids(self) -> tuple[int, ...]:
         return ()
 
+    def holds_text(self) -> bool:
+        """Whether it needs a tokenizer."""
+        return True
+
 
 @dataclasses.dataclass(frozen=True)
 class _Listed(Constraint):
     entries: Entries
 
+    # These two take a while for a large set.
     @functools.cached_property
-    def _summary(self) -> tuple[int, tuple[int, ...]]:
-        """The hash and the ids, which take a while for a large set."""
-        ids = {token for entry in self.entries if not isinstance(entry, str) for token in entry}
-        return hash(self.entries), tuple(ids)
+    def _hash(self) -> int:
+        return hash(self.entries)
+
+    @functools.cached_property
+    def _ids(self) -> tuple[int, ...]:
+        return tuple({token for entry in self.entries if not isinstance(entry, str) for token in entry})
 
     def __hash__(self) -> int:
-        return self._summary[0]
+        return self._hash
 
     def token_ids(self) -> tuple[int, ...]:
-        return self._summary[1]
+        return self._ids
+
+    def holds_text(self) -> bool:
+        return any(isinstance(entry, str) for entry in self.entries)
 
 
 @register
 @dataclasses.dataclass(frozen=True, eq=False)
 class Choices(_Listed):
-    """The output is one of these texts or id lists. A text is tokenised as it stands, leading space included."""
+    """The output is one of these texts or id lists. A text is written as it stands, leading space included."""
 
     def validate(self) -> None:
         if not self.entries:
@@ -72,17 +82,22 @@ class Regex(Constraint):
 @register
 @dataclasses.dataclass(frozen=True)
 class JsonSchema(Constraint):
-    """The text is JSON under this schema, which is a dict or its JSON. Properties come in the schema's order."""
+    """The text is JSON under this schema: a dict, its JSON, or a pydantic class. Properties come in its order."""
 
     schema: str
 
     def __post_init__(self) -> None:
-        if isinstance(self.schema, Mapping):
-            object.__setattr__(self, "schema", json.dumps(self.schema))
+        schema: Any = self.schema
+        if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
+            schema = schema.model_json_schema()
+        if isinstance(schema, Mapping):
+            object.__setattr__(self, "schema", json.dumps(dict(schema)))
         super().__post_init__()
 
     def validate(self) -> None:
         try:
-            check_schema(json.loads(self.schema))
-        except (json.JSONDecodeError, AttributeError, KeyError, TypeError) as error:
+            schema = json.loads(self.schema)
+        except json.JSONDecodeError as error:
             raise ValueError(f"this is not a JSON schema: {error}") from error
+        if not isinstance(schema, dict):
+            raise ValueError(f"this is not a JSON schema, which is an object: {self.schema:.60}")

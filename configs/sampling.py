@@ -51,14 +51,16 @@ class EntropySampling(Sampling):
     clarify_token_id: int | None = None
     entropy_gain: float = 0.5
 
-    _may_draft = False
+    may_draft = False
 
     def validate(self) -> None:
         super().validate()
         self._at_least(0, "low_entropy", "low_varentropy", "entropy_gain")
         self._at_most(1, "entropy_gain")
         for name in ("entropy", "varentropy"):
-            if (low := getattr(self, f"low_{name}")) > (high := getattr(self, f"high_{name}")):
+            low = getattr(self, f"low_{name}")
+            high = getattr(self, f"high_{name}")
+            if low > high:
                 raise ValueError(f"low_{name}={low} exceeds high_{name}={high}")
 
     def _token_ids(self) -> dict[str, tuple[int, ...]]:

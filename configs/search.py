@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Hashable
-from typing import Any, Literal, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 from .base import Config
 from .constraints import Constraint
@@ -22,11 +22,11 @@ def as_tuple(value: _Item | tuple[_Item, ...] | None) -> tuple[_Item, ...]:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Search(Config):
-    """What every strategy shares.
+    """What every strategy shares. Subclass it for a strategy of your own; see `Strategy`.
 
     Attributes:
         max_new_tokens: Counts EOS. With no `max_length` either, the limit is 512.
-        max_length: Like `min_length`, it counts the decoder's prefix too.
+        max_length: Like `min_length`, it counts the decoder's prefix too, and yields to its `_new_tokens` twin.
         min_new_tokens: EOS is banned until this many tokens exist.
         pad_token_id: Fills `Hypotheses.tokens` after each one's end (unset: 0). It never marks padding in an input.
         forced_bos_token_id: Follows a prefix of one token.
@@ -39,9 +39,11 @@ class Search(Config):
         constraint: `Choices`, `Regex`, `JsonSchema` or `Phrases`.
         prompt_lookup_num_tokens: Drafts this many tokens a pass from earlier text. It changes only the speed.
         max_matching_ngram_size: The longest match that the drafts follow; unset is 4.
+        normalize: Whether a step's scores are turned into log-probs, or summed as they come. Unset is True, but False
+            for an `Ensemble`.
         output_metrics: Results hold the uncertainty `Metrics` of each step.
         output_attentions: Results hold each step's attention weights.
-        processors: Your own `Processor`s, or configs registered with `build_processor`. They run last.
+        processors: Your own `Processor`s, or configs registered with `build_processor`. They follow ours.
     """
 
     max_new_tokens: int | None = None
@@ -65,31 +67,36 @@ class Search(Config):
     constraint: Constraint | None = None
     prompt_lookup_num_tokens: int | None = None
     max_matching_ngram_size: int | None = None
+    normalize: bool | None = None
     output_metrics: bool = False
     output_attentions: bool = False
     processors: tuple[Hashable, ...] = ()
 
-    _may_draft = True
+    may_draft: ClassVar[bool] = True
 
     def validate(self) -> None:
         self._at_least(1, "max_new_tokens", "prompt_lookup_num_tokens", "max_matching_ngram_size")
         self._at_most(256, "prompt_lookup_num_tokens", "max_matching_ngram_size")
         if self.max_matching_ngram_size and not self.prompt_lookup_num_tokens:
             raise ValueError("max_matching_ngram_size needs prompt_lookup_num_tokens")
-        if self.prompt_lookup_num_tokens and (self.output_metrics or self.output_attentions or not self._may_draft):
+        if self.prompt_lookup_num_tokens and (self.output_metrics or self.output_attentions or not self.may_draft):
             raise ValueError("prompt lookup serves greedy search and plain sampling, without metrics or attentions")
         self._at_least(2, "max_length")
         self._at_least(0, "min_new_tokens", "min_length", "no_repeat_ngram_size")
         self._positive("repetition_penalty")
-        for end in ("min", "max"):
-            if getattr(self, f"{end}_new_tokens") is not None and getattr(self, f"{end}_length") is not None:
-                raise ValueError(f"{end}_new_tokens and {end}_length set the same limit; give one of them")
         for name in ("bad_words_ids", "stop_sequences", "stop_strings"):
             if not all(as_tuple(getattr(self, name))):
                 raise ValueError(f"{name} holds an empty entry")
         if (size := len("".join(as_tuple(self.stop_strings)).encode())) > MOST_STOP_BYTES:
             raise ValueError(f"stop_strings has {size} bytes in all, and the limit is {MOST_STOP_BYTES}")
         self.check_ids(None)
+
+    def unset_fields(self) -> list[str]:
+        """Those that are None, or that the caller left at our default. A subclass's own default counts as set."""
+        ours = next(kind for kind in type(self).__mro__ if kind.__module__.startswith(f"{__package__}."))
+        defaults = {field.name: field.default for field in dataclasses.fields(ours)}
+        left = {name for name in defaults.keys() - self.named_fields() if getattr(self, name) == defaults[name]}
+        return [name for name in self.field_names() if name in left or getattr(self, name) is None]
 
     def _token_ids(self) -> dict[str, tuple[int, ...]]:
         single = ("eos_token_id", "forced_bos_token_id", "forced_eos_token_id")
@@ -120,6 +127,7 @@ class BeamSearch(Search):
     """Keeps the `num_beams` best sequences at each step.
 
     Attributes:
+        num_beams: If you leave it out, the checkpoint's number holds, provided that is 2 or more.
         num_return_sequences: Unset is 1.
         length_penalty: The exponent α; unset is 1.
         length_penalty_form: A score is the summed log-probs over n**α ("power"), ((5 + n) / 6)**α ("gnmt"), or
@@ -144,7 +152,7 @@ class BeamSearch(Search):
     diversity_penalty: float | None = None
     return_live: bool = False
 
-    _may_draft = False
+    may_draft = False
 
     def validate(self) -> None:
         super().validate()

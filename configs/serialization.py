@@ -39,7 +39,9 @@ def _lookup(name: str) -> Any:
 
 def _encode(value: Any) -> Any:
     if isinstance(value, Config):
-        return {"@type": _name(type(value))} | {name: _encode(getattr(value, name)) for name in value.field_names()}
+        fields = {name: _encode(getattr(value, name)) for name in value.field_names()}
+        unset = [name for name in value.unset_fields() if fields[name] is not None]
+        return {"@type": _name(type(value))} | fields | ({"@unset": unset} if unset else {})
     if isinstance(value, tuple):
         return [_encode(item) for item in value]
     return value if isinstance(value, int | float | str | None) else {"@function": _name(value)}
@@ -55,7 +57,8 @@ def _decode(value: Any) -> Any:
     kind = _lookup(value.get("@type", ""))
     if not isinstance(kind, type):
         raise ValueError(f"{value['@type']!r} is a function, not a config class")
-    return kind(**{name: _decode(item) for name, item in value.items() if name != "@type"})
+    left_out = {"@type", "@unset", *value.get("@unset", ())}
+    return kind(**{name: _decode(item) for name, item in value.items() if name not in left_out})
 
 
 def to_json(config: Config) -> str:

@@ -1,65 +1,110 @@
 """How any pytree cache follows a search.
 
-A node with `fork(num_beams, steps)` and `follow(parents)` does it itself. Other leaves lead with the batch, and are
-tiled and gathered; scalars pass through. Rows that never change parent are never followed, and a node may have a
-`split(count, steps)` for them.
+Leaves lead with the batch, and are tiled and gathered; scalars pass through. A node takes over with `CacheNode`'s methods.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol, Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, ArrayLike, Int
 
 
-def _forks(node: Any) -> bool:
+class CacheNode(Protocol):
+    """What search may ask of a node in a cache. `fork` and `follow` come together, and each other one is optional."""
+
+    def fork(self, num_beams: int, steps: int) -> Self:
+        """Itself, ready for `num_beams` rows an input and at most `steps` steps."""
+        ...
+
+    def follow(self, parents: Int[Array, "batch beams"]) -> Self:
+        """Itself, with each beam continuing from its parent."""
+        ...
+
+    def split(self, count: int, steps: int) -> Self:
+        """In place of `fork`, for rows that never change parent and so are never followed."""
+        ...
+
+    def room(self, wanted: Int[Array, " batch"], held: Int[Array, " batch"]) -> Int[Array, " batch"]:
+        """How many of the wanted steps each row can take, if it holds `held` tokens as the search expects."""
+        ...
+
+    def rewind(self, count: Int[Array, " rows"]) -> Self:
+        """Asked of the whole cache: itself without each row's last `count` tokens."""
+        ...
+
+    @property
+    def looks_ahead(self) -> bool:
+        """Asked of the whole cache: whether tokens that are fed together can see later ones."""
+        ...
+
+
+def forks(node: Any) -> bool:
+    """Whether a node follows beams by its own methods."""
     return hasattr(type(node), "fork") and hasattr(type(node), "follow")
 
 
-def _require_rows(path: Any, leaf: Any, rows: int) -> None:
-    if jnp.shape(leaf)[0] != rows:
-        raise ValueError(
-            f"the state at {jax.tree_util.keystr(path) or 'the root'} has shape {list(jnp.shape(leaf))}, but must lead "
-            f"with its {rows} rows; close over it, or hold it in a node with `fork` and `follow` methods"
-        )
+def _has_room(node: Any) -> bool:
+    return callable(getattr(type(node), "room", None))
+
+
+def _map(cache: Any, rows: int, of_node: Callable[[CacheNode], Any], of_leaf: Callable[[Any], Any]) -> Any:
+    def one(path: Any, node: Any) -> Any:
+        if forks(node):
+            return of_node(node)
+        if jnp.ndim(node) == 0:
+            return node
+        if jnp.shape(node)[0] != rows:
+            raise ValueError(
+                f"the state at {jax.tree_util.keystr(path) or 'the root'} has shape {list(jnp.shape(node))}, but must "
+                f"lead with its {rows} rows; close over it, hold it in a node with `fork` and `follow` methods, or "
+                "use decodax.StepModel"
+            )
+        return of_leaf(node)
+
+    return jax.tree.map_with_path(one, cache, is_leaf=forks)
 
 
 def fork(cache: Any, batch: int, num_beams: int, steps: int, apart: bool = False) -> Any:
     """Gives each input `num_beams` rows, for `steps` steps at most. Rows that stay `apart` never change parent."""
 
-    def one(path: Any, node: Any) -> Any:
-        if _forks(node):
-            return (node.split if apart and hasattr(node, "split") else node.fork)(num_beams, steps)
-        if jnp.ndim(node) == 0:
-            return node
-        _require_rows(path, node, batch)
-        return jnp.repeat(node, num_beams, axis=0)
+    def of_node(node: CacheNode) -> CacheNode:
+        return node.split(num_beams, steps) if apart and hasattr(node, "split") else node.fork(num_beams, steps)
 
-    return jax.tree.map_with_path(one, cache, is_leaf=_forks)
+    return _map(cache, batch, of_node, lambda leaf: jnp.repeat(leaf, num_beams, axis=0))
 
 
 def follow(cache: Any, parents: Int[Array, "batch beams"]) -> Any:
     """Makes each beam continue from its parent's state."""
     batch, num_beams = parents.shape
     rows = (parents + num_beams * jnp.arange(batch)[:, None]).reshape(-1)
-
-    def one(path: Any, node: Any) -> Any:
-        if _forks(node):
-            return node.follow(parents)
-        if jnp.ndim(node) == 0:
-            return node
-        _require_rows(path, node, batch * num_beams)
-        return node if num_beams == 1 else node[rows]
-
-    return jax.tree.map_with_path(one, cache, is_leaf=_forks)
+    return _map(cache, len(rows), lambda node: node.follow(parents), lambda leaf: leaf[rows] if num_beams > 1 else leaf)
 
 
-def room(cache: Any, wanted: Int[Array, " batch"], held: Int[Array, " batch"]) -> Int[Array, " batch"]:
-    """How many steps each row can take, by the nodes that have a `room(wanted, held)` method.
-
-    `held` is how many tokens the search expects the cache to hold already.
-    """
-    for node in jax.tree.leaves(cache, is_leaf=lambda node: hasattr(type(node), "room")):
-        if hasattr(type(node), "room"):
+def room(cache: Any, wanted: Int[ArrayLike, " batch"], held: Int[ArrayLike, " batch"]) -> Any:
+    """How many of the wanted steps each row can take, by all the nodes that have a limit."""
+    for node in jax.tree.leaves(cache, is_leaf=_has_room):
+        if _has_room(node):
             wanted = node.room(wanted, held)
     return wanted
+
+
+def rewind(cache: Any, count: Int[Array, " rows"]) -> Any:
+    """The cache without each row's last `count` tokens."""
+    if not hasattr(cache, "rewind"):
+        raise ValueError("prompt lookup needs a cache that can take tokens back, with `rewind`; this model's cannot")
+    return cache.rewind(count)
+
+
+def looks_ahead(cache: Any) -> bool:
+    """Whether tokens must be fed one at a time, so as not to see each other's futures."""
+    return getattr(cache, "looks_ahead", False)
+
+
+def shared_index(cache: Any) -> str | None:
+    """The path of a scalar `cache_index`, by which Flax's attention writes all its rows at one position."""
+    for path, node in jax.tree.leaves_with_path(cache, is_leaf=forks):
+        if not forks(node) and jnp.ndim(node) == 0 and "cache_index" in jax.tree_util.keystr(path):
+            return jax.tree_util.keystr(path)
+    return None

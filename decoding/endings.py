@@ -1,28 +1,20 @@
-"""Why a sequence ends, and what it then scores."""
-
-from typing import Any
+"""Why a sequence ends."""
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Int
 
-from .hypotheses import CONTEXT, DEAD_END, EMPTY, EOS, LENGTH, STOP
+from .constraints.enforce import meets
+from .hypotheses import CONTEXT, DEAD_END, EMPTY, EOS, LENGTH, NAN, STOP
 from .plan import Plan
-from .processors.protocol import Scores
-from .state import Finished, Move, SearchState, pick
-
-_PENALTIES = {"power": lambda length, alpha: length**alpha, "gnmt": lambda length, alpha: ((5 + length) / 6) ** alpha}
+from .state import Finished, Move, SearchState
 
 
 def is_eos(state: SearchState, tokens: Int[Array, "batch count"]) -> Bool[Array, "batch count"]:
     return (tokens[:, :, None] == state.settings.eos_token_ids[:, None, :]).any(axis=2)
 
 
-def _forces_eos(plan: Plan) -> bool:
-    return plan.search.forced_eos_token_id not in (None, ())
-
-
 def cut_reason(state: SearchState) -> Int[Array, "batch 1"]:
-    """That of a sequence which goes no further than this step."""
+    """The finish reason of a sequence that is cut off after this step."""
     by_model = (state.step + 1 >= state.limit) & (state.limit < state.settings.limit(state.prefix_length))
     return jnp.where(by_model, CONTEXT, LENGTH)[:, None]
 
@@ -30,62 +22,47 @@ def cut_reason(state: SearchState) -> Int[Array, "batch 1"]:
 def ending(
     plan: Plan,
     state: SearchState,
-    tokens: Int[Array, "batch count"],
+    move: Move,
     stopped: Bool[Array, "batch count"] | bool,
-    nodes: Int[Array, "batch count"] | None,
+    real: Bool[Array, "batch count"],
 ) -> Int[Array, "batch count"]:
-    """The finish reason of a sequence at one of the automaton's `nodes` that takes each token; EMPTY if it goes on."""
-    length, eos = (state.step + 1)[:, None], is_eos(state, tokens)
+    """The finish reason of the sequence that each `real` move makes, or EMPTY if it goes on."""
+    length = (state.step + 1)[:, None]
+    eos = is_eos(state, move.token)
     # If the limit forced the EOS, the text was cut.
-    own = eos & (length < state.settings.limit(state.prefix_length)[:, None]) if _forces_eos(plan) else eos
-    reason = jnp.where(
-        own, EOS, jnp.where(stopped, STOP, jnp.where(length < state.limit[:, None], EMPTY, cut_reason(state)))
-    )
-    return jnp.where((reason == EMPTY) | eos | meets(plan, nodes, tokens), reason, DEAD_END)
-
-
-def meets(plan: Plan, nodes: Int[Array, "batch count"] | None, tokens: Int[Array, "batch count"]) -> Any:
-    """Whether the constraint holds after each token."""
-    return plan.automaton is None or nodes is None or plan.automaton.needed[plan.automaton.after(nodes, tokens)] == 0
-
-
-def constrained(plan: Plan, state: SearchState, scores: Scores) -> Scores:
-    if plan.automaton is None or state.nodes is None:
-        return scores
-    per_input = (state.settings.eos_token_ids, state.limit - state.step - 1 - _forces_eos(plan))
-    eos, room = (jnp.repeat(array, plan.num_beams, axis=0) for array in per_input)
-    allowed = plan.automaton.allow(scores, state.nodes.reshape(-1), eos, room)
-    return jnp.where(jnp.repeat(_forces_bos(plan, state), plan.num_beams, axis=0), scores, allowed)
-
-
-def _forces_bos(plan: Plan, state: SearchState) -> Bool[Array, "batch 1"]:
-    """That token comes before the text which a constraint is about."""
-    return (state.prefix_length + state.step == 1)[:, None] & (plan.search.forced_bos_token_id is not None)
-
-
-def nodes_after(plan: Plan, state: SearchState, move: Move) -> Int[Array, "batch beams"] | None:
-    if plan.automaton is None or state.nodes is None:
-        return None
-    return jnp.where(
-        _forces_bos(plan, state), state.nodes, plan.automaton.after(pick(state.nodes, move.parent), move.token)
-    )
-
-
-def penalized(
-    plan: Plan, state: SearchState, sums: Float[Array, "batch count"], length: Int[Array, " batch"]
-) -> Float[Array, "batch count"]:
-    """The sums under beam search's length penalty."""
-    if not plan.is_beam_search:
-        return sums
-    form, length = plan.beam_search.length_penalty_form, jnp.maximum(length, 1)
-    if plan.beam_search.rule == "axlearn":
-        length += state.prefix_length - 1
-    divisor = (form if callable(form) else _PENALTIES[form])(length.astype(jnp.float32), state.settings.length_penalty)
-    return sums / jnp.broadcast_to(divisor, length.shape).astype(jnp.float32)[:, None]
+    chosen_eos = eos & (length < state.settings.limit(state.prefix_length)[:, None]) if plan.forces_eos else eos
+    by_length = jnp.where(length < state.limit[:, None], EMPTY, cut_reason(state))
+    reason = jnp.where(chosen_eos, EOS, jnp.where(stopped, STOP, by_length))
+    # A constraint allows EOS only once it is met, but nothing keeps the other endings from coming too soon.
+    abrupt = real & (reason != EMPTY) & ~eos
+    return jnp.where(abrupt & ~meets(plan, state, move, abrupt), DEAD_END, reason).astype(jnp.int32)
 
 
 def unfinished(plan: Plan, state: SearchState, reason: Int[Array, "batch #beams"] | int) -> Finished:
     """The live beams as results, without a further token."""
     live = state.sums > -jnp.inf
-    score = penalized(plan, state, state.sums, state.step)
-    return Finished(score, jnp.where(live, state.step[:, None], 0), jnp.where(live, reason, EMPTY), state.last)
+    return Finished(
+        score=plan.strategy.final_scores(state, state.sums, state.step),
+        length=jnp.where(live, state.step[:, None], 0),
+        reason=jnp.where(live, reason, EMPTY),
+        last=state.last,
+    )
+
+
+def failure(plan: Plan, state: SearchState, broken: Bool[Array, "batch #beams"]) -> Finished:
+    """The live beams as the results of a step that met a NaN or, where not `broken`, had no token to take."""
+    return unfinished(plan, state, jnp.where(broken, NAN, DEAD_END))
+
+
+def as_finished(
+    plan: Plan, state: SearchState, sums: Array, reason: Int[Array, "batch #count"], move: Move
+) -> Finished:
+    """The sequences that end with these moves. One whose reason is EMPTY, or whose sum is -inf, is an empty result."""
+    length = state.step + 1
+    real = (reason != EMPTY) & (sums > -jnp.inf)
+    return Finished(
+        score=jnp.where(real, plan.strategy.final_scores(state, sums, length), -jnp.inf),
+        length=jnp.where(real, length[:, None], 0),
+        reason=jnp.where(real, reason, EMPTY).astype(jnp.int32),
+        last=move,
+    )

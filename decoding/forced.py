@@ -8,8 +8,9 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from . import cache as caches
-from .prefixes import checked_prefix, is_traced, token_list
-from .scores import Steppable
+from .partition import Partitioned
+from .prefixes import checked_prefix, is_traced, last_tokens, token_list
+from .scores import Steppable, gives_logits
 from .top_k import log_total
 
 # About how many tokens' logits exist at once.
@@ -52,35 +53,39 @@ def score(
             f"and a continuation of {wanted[row]}"
         )
     if rows and not is_traced(tokens, counts):
-        vocab_size = jax.eval_shape(lambda d, c: d.extend_step(c, prefix[:, :1])[1], decoder, cache).shape[-1]
+        vocab_size = jax.eval_shape(lambda cache: decoder.extend_step(cache, prefix[:, :1])[1], cache).shape[-1]
         real = tokens * (np.arange(tokens.shape[2]) < counts[:, :, None])
         for index, row in enumerate(rows):
             token_list([max(row), int(real[index].min()), int(real[index].max())], f"input {index}", vocab_size)
-    return forced_log_probs(decoder, cache, prefix, lengths, tokens.astype(np.int32), counts.astype(np.int32), room)
+    model = Partitioned.of(decoder)
+    return forced_log_probs(model, cache, prefix, lengths, tokens.astype(np.int32), counts.astype(np.int32), room)
 
 
 @jax.jit
 def forced_log_probs(
-    decoder: Any, cache: Any, prefix: Array, lengths: Array, tokens: Array, counts: Array, room: Array
+    model: Partitioned, cache: Any, prefix: Array, lengths: Array, tokens: Array, counts: Array, room: Array
 ) -> Float[Array, "batch count steps"]:
+    """`score` without its checks. `room` is how many tokens each row's cache can still take."""
+    decoder = model.whole()
     batch, count, steps = tokens.shape
-    # Tokens that are fed together must not see each other's futures.
-    chunk = 1 if getattr(cache, "looks_ahead", False) else min(steps, max(1, _TOKENS_AT_ONCE // (batch * count)))
+    chunk = 1 if caches.looks_ahead(cache) else min(steps, max(1, _TOKENS_AT_ONCE // (batch * count)))
     targets = jnp.pad(tokens.reshape(-1, steps), ((0, 0), (0, -steps % chunk)))
-    last = jnp.where((lengths > 0) & (lengths <= prefix.shape[1]), prefix[jnp.arange(batch), lengths - 1], -1)
-    fed = jnp.concatenate([jnp.repeat(last, count)[:, None], targets[:, :-1]], axis=1)
+    fed = jnp.concatenate([jnp.repeat(last_tokens(prefix, lengths), count)[:, None], targets[:, :-1]], axis=1)
     usable = jnp.minimum(counts, room[:, None]).reshape(-1)
 
     def feed(turn: Int[Array, ""], carry: tuple[Any, Array]) -> tuple[Any, Array]:
-        (cache, found), start = carry, turn * chunk
-        ids, wanted = (jax.lax.dynamic_slice_in_dim(array, start, chunk, axis=1) for array in (fed, targets))
+        cache, found = carry
+        start = turn * chunk
+        ids = jax.lax.dynamic_slice_in_dim(fed, start, chunk, axis=1)
+        wanted = jax.lax.dynamic_slice_in_dim(targets, start, chunk, axis=1).reshape(-1, 1)
         cache, logits = decoder.extend_step(cache, ids, lengths=jnp.clip(usable - start, 0, chunk))
-        logits, wanted = logits.reshape(ids.size, -1).astype(jnp.float32), wanted.reshape(-1, 1)
+        logits = logits.reshape(ids.size, -1).astype(jnp.float32)
         chosen = jnp.take_along_axis(logits, jnp.where(wanted < 0, logits.shape[1], wanted), axis=1, mode="fill")
-        new = (chosen - log_total(logits)).reshape(ids.shape)
+        new = (chosen - log_total(logits, gives_logits(decoder))).reshape(ids.shape)
         return cache, jax.lax.dynamic_update_slice_in_dim(found, new, start, axis=1)
 
     start = (caches.fork(cache, batch, count, steps, apart=True), jnp.zeros(targets.shape, jnp.float32))
-    found = jax.lax.fori_loop(0, -(-jnp.minimum(usable.max(), steps) // chunk), feed, start)[1]
-    found, index = found[:, :steps].reshape(tokens.shape), jnp.arange(steps)[None, None]
+    _, found = jax.lax.fori_loop(0, -(-jnp.minimum(usable.max(), steps) // chunk), feed, start)
+    found = found[:, :steps].reshape(tokens.shape)
+    index = jnp.arange(steps)[None, None]
     return jnp.where(index < counts[:, :, None], jnp.where(index < room[:, None, None], found, jnp.nan), 0)

@@ -63,7 +63,7 @@ class Hypotheses(struct.PyTreeNode):
 
     Attributes:
         tokens: The generated ids, EOS included, and then padding.
-        scores: What beam search ranked by; otherwise, the sum of `token_log_probs`. An empty slot has -inf.
+        scores: What beam search ranked by; otherwise, the sum of `token_log_probs`. An empty result has -inf.
         token_log_probs: The model's own, before processors, and 0 under padding.
         metrics: With `output_metrics`, those of the step that chose each token.
         attentions: With `output_attentions`, that step's weight on each position of the prefix and the tokens.

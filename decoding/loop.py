@@ -1,5 +1,6 @@
-"""`init`, `step` and `finish`: the search that every driver runs."""
+"""`init` and `step`: the search that every driver runs."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -9,17 +10,20 @@ from jaxtyping import Array, Int
 
 from . import cache as caches
 from . import metrics
-from .beam import choose as beams
-from .drafting import lookup
-from .endings import nodes_after, unfinished
-from .hypotheses import BRANCHES, CONTEXT, EMPTY, REASONS, Hypotheses, Labels
+from .constraints import enforce
+from .drafting import verify
+from .drafting.lookup import PromptLookup
+from .endings import unfinished
+from .hypotheses import CONTEXT, EMPTY
 from .plan import Plan
-from .processors.builtin import processor_of
-from .processors.protocol import Context
-from .sampling import choose as samples
+from .prefixes import last_tokens
+from .processors.builtin import stages_of
+from .processors.protocol import Context, Scores
+from .processors.stages import States
 from .scores import TokensToScores
 from .settings import Settings
 from .state import Choice, Finished, Move, Prediction, SearchState, pick
+from .step import Step
 from .top_k import log_total
 
 
@@ -32,77 +36,124 @@ def init(
     settings: Settings,
     limit: Int[Array, " batch"],
 ) -> SearchState:
-    """`cache` holds each prefix up to, not including, its last token."""
-    (batch, width), num_beams = prefix.shape, plan.num_beams
+    """The state before the first step. `cache` holds each prefix up to, not including, its last token."""
+    strategy = plan.strategy
+    batch, width = prefix.shape
     prefix = jnp.where(jnp.arange(width)[None] < lengths[:, None], prefix, 0)
-    # A row with no last token is fed an id that no vocabulary has, which ends it.
-    token = jnp.where((lengths > 0) & (lengths <= width), prefix[jnp.arange(batch), lengths - 1], -1)
-    zeros = jnp.zeros((batch, num_beams), jnp.int32)
+    zeros = jnp.zeros((batch, strategy.num_rows), jnp.int32)
+    unused = jnp.full(zeros.shape, -jnp.inf, jnp.float32)
     blank = Move(zeros, zeros, zeros.astype(jnp.float32))
     state = SearchState(
-        cache=caches.fork(cache, batch, num_beams, plan.steps, apart=not plan.is_beam_search),
+        cache=caches.fork(cache, batch, strategy.num_rows, plan.steps, apart=not strategy.reorders),
         processor_state=None,
+        strategy_state=None,
         settings=settings,
         prefix_length=lengths,
         limit=limit,
         step=zeros[:, 0],
         done=jnp.zeros(batch, bool),
-        history=jnp.repeat(jnp.pad(prefix, ((0, 0), (0, plan.steps)))[:, None], num_beams, axis=1),
-        # All the beams start out equal, so only one of each group is live.
-        sums=(blank.log_prob - jnp.inf).at[:, :: plan.group_size].set(0),
-        last=blank.replace(token=zeros + token[:, None]),
+        history=jnp.repeat(jnp.pad(prefix, ((0, 0), (0, plan.steps)))[:, None], strategy.num_rows, axis=1),
+        sums=unused.at[:, :: strategy.group_size].set(0),
+        last=blank.replace(token=zeros + last_tokens(prefix, lengths)[:, None]),
         trace=jax.tree.map(lambda array: jnp.repeat(array[:, None], plan.steps, axis=1), blank),
-        finished=Finished(blank.log_prob - jnp.inf, zeros, zeros + EMPTY, blank),
-        nodes=None if settings.constraint_start is None else zeros + settings.constraint_start[:, None],
+        finished=Finished(unused, zeros, zeros + EMPTY, blank),
     )
-    if plan.is_beam_search:
-        tally = jnp.zeros((batch, num_beams // plan.group_size, 2), jnp.int32)
-        state = state.replace(tally=tally, stranded=state.finished)
-    state = state.replace(processor_state=processor_of(plan).init(state.context()))
-    full = limit < 1
-    return state.replace(done=full, finished=unfinished(plan, state, CONTEXT).where(full[:, None], state.finished))
+    state = enforce.start(plan, state)
+    context = state.context()
+    no_room = limit < 1
+    return state.replace(
+        processor_state=stages_of(plan).init(context),
+        strategy_state=strategy.init(context),
+        done=no_room,
+        finished=unfinished(plan, state, CONTEXT).where(no_room[:, None], state.finished),
+    )
 
 
 def _predict(plan: Plan, tokens_to_scores: TokensToScores, state: SearchState) -> tuple[Prediction, Any, Context]:
+    """The model's step: its scores, its new cache, and the context in which processors see them."""
     fed = state.last.token
     scores, cache, *extras = tokens_to_scores(fed.reshape(-1, 1), state.cache)
     scores = jnp.asarray(scores, jnp.float32)
     if scores.ndim != 2 or len(scores) != fed.size:
         raise ValueError(f"tokens_to_scores must return scores [{fed.size}, vocab], got {list(scores.shape)}")
-    total, context = log_total(scores), state.context(*extras)
+    total = log_total(scores, plan.normalize)
+    context = state.context(*extras)
     if plan.measures:
         attention = metrics.shown(context.extras, "attention_logits")
-        context = context.replace(metrics=metrics.measure(scores - total, attention))
+        context = context.replace(metrics=metrics.measure(scores - log_total(scores), attention))
     faulty = jnp.isnan(total).reshape(fed.shape) | (fed < 0) | (fed >= scores.shape[1])
     return Prediction(scores, total, faulty), cache, context
 
 
-def _notes(plan: Plan, context: Context, choice: Choice) -> dict[str, Any]:
+def _processed(plan: Plan, state: SearchState, prediction: Prediction, context: Context) -> tuple[Step, States]:
+    """The step after the processors and the constraint, and the processors' new states."""
+    strategy = plan.strategy
+    stages = stages_of(plan)
+    step = Step(
+        plan=plan,
+        search=state,
+        prediction=prediction,
+        context=context,
+        scores=prediction.scores,
+        offset=prediction.log_total,
+    )
+    if stages.is_empty and plan.constraints is None:
+        return step, state.processor_state
+
+    def holding(scores: Scores, tempered: bool = False) -> Step:
+        offset = log_total(scores, plan.normalize) if strategy.processes_logits else step.offset
+        return dataclasses.replace(step, scores=scores, offset=offset, tempered=tempered)
+
+    # Where nothing reads the scores' values, leaving the total in the offset saves a pass over them.
+    if not strategy.processes_logits and not stages.is_empty:
+        step = dataclasses.replace(step, scores=step.scores - step.offset, offset=jnp.zeros_like(step.offset))
+    scores, states = stages.before_temperature(step.scores, state.processor_state, context)
+    step = holding(enforce.allowed(plan, state, scores))
+    if stages.late:
+        temperature = jnp.broadcast_to(strategy.temperature(step), len(scores))[:, None]
+        scores, states = stages.after_temperature(step.scores / temperature, states, context)
+        step = holding(jnp.where(step.scores == -jnp.inf, -jnp.inf, scores), tempered=True)
+    return dataclasses.replace(step, stops=stages.stops(states, context)), states
+
+
+def _observed(plan: Plan, context: Context, choice: Choice) -> dict[str, Any]:
     """What each row leaves of this step, beside its move, under the names of `Hypotheses`."""
-    notes = {
-        "metrics": context.metrics if plan.search.output_metrics else None,
-        "branches": None if choice.branch is None else Labels(choice.branch.reshape(-1), BRANCHES),
-    }
+    by_row = {"metrics": context.metrics if plan.search.output_metrics else None}
     if plan.search.output_attentions:
-        weights = metrics.attention_weights(context.extras, context.tokens.shape[1])
-        notes |= zip(("attentions", "cross_attentions"), weights, strict=True)
-    return jax.tree.map(lambda array: array.reshape(*choice.sums.shape, *array.shape[1:]), notes)
+        own, cross = metrics.attention_weights(context.extras, context.tokens.shape[1])
+        by_row |= {"attentions": own, "cross_attentions": cross}
+    return jax.tree.map(lambda array: array.reshape(*choice.sums.shape, *array.shape[1:]), by_row) | choice.observed
+
+
+def _shadowing(choice: Choice) -> Move:
+    """The moves, with unused rows copying the best one: they then hold no cache of their own, nor feed a banned token."""
+    own = jnp.arange(choice.sums.shape[1])[None]
+    return pick(choice.move, jnp.where(choice.sums > -jnp.inf, own, choice.sums.argmax(axis=1)[:, None]))
 
 
 def step(plan: Plan, tokens_to_scores: TokensToScores, state: SearchState) -> SearchState:
-    """At least one more token for each row that is not done."""
+    """The state after at least one more token for each row that is not done."""
     if plan.search.prompt_lookup_num_tokens:
-        return lookup.step(plan, tokens_to_scores, state, functools.partial(_step_once, plan))
+        drafter = PromptLookup.of(plan.search)
+        return verify.step(drafter, tokens_to_scores, state, functools.partial(_step_once, plan))
     return _step_once(plan, tokens_to_scores, state)
 
 
 def _step_once(plan: Plan, tokens_to_scores: TokensToScores, state: SearchState) -> SearchState:
-    """The first step also makes room for the notes."""
+    """One token for each row. The first step also makes the arrays for what is observed."""
     prediction, cache, context = _predict(plan, tokens_to_scores, state)
-    choice = (beams if plan.is_beam_search else samples).choose(plan, state, prediction, context)
-    move, history, rows = choice.move, state.history, jnp.arange(len(state.step))
-    if plan.is_beam_search:
-        cache, history = caches.follow(cache, move.parent), pick(history, move.parent)
+    processed, processor_state = _processed(plan, state, prediction, context)
+    choice = plan.strategy.choose(processed, state.strategy_state)
+    if not isinstance(choice, Choice):
+        raise TypeError(f"choose must return what step.take(...) gives, got {type(choice).__name__}")
+    move = choice.move
+    history = state.history
+    if plan.strategy.reorders:
+        move = _shadowing(choice)
+        cache = caches.follow(cache, move.parent)
+        processor_state = caches.follow(processor_state, move.parent)
+        history = pick(history, move.parent)
+    rows = jnp.arange(len(state.step))
     # A finished row writes past the end, which is dropped.
     at = jnp.where(state.done, history.shape[2], state.step)
 
@@ -113,68 +164,24 @@ def _step_once(plan: Plan, tokens_to_scores: TokensToScores, state: SearchState)
 
     return state.replace(
         cache=cache,
-        processor_state=choice.processor_state,
+        processor_state=processor_state,
+        strategy_state=choice.state,
         step=state.step + ~state.done,
         done=state.done | choice.done,
         history=history.at[rows, :, state.prefix_length + at].set(move.token, mode="drop"),
         sums=choice.sums,
         last=move,
         trace=record(state.trace, move.replace(token=jnp.where(choice.sums > -jnp.inf, move.token, -1))),
-        tally=choice.tally,
-        stranded=choice.stranded,
-        nodes=nodes_after(plan, state, move),
-        notes=record(state.notes, _notes(plan, context, choice)) if plan.observes else None,
+        nodes=enforce.nodes_after(plan, state, move),
+        observed=record(state.observed, _observed(plan, context, choice)) if plan.observes else None,
         finished=state.finished.where(state.done[:, None], choice.finished),
     )
 
 
-def with_notes(plan: Plan, tokens_to_scores: TokensToScores, state: SearchState) -> SearchState:
-    """Makes that room beforehand, as a compiled loop needs. Only the model can tell the notes' shapes."""
+def with_room_to_observe(plan: Plan, tokens_to_scores: TokensToScores, state: SearchState) -> SearchState:
+    """The state with its arrays for what is observed, which a compiled loop needs before its first step."""
     if not plan.observes:
         return state
-    shapes = jax.eval_shape(lambda state: step(plan, tokens_to_scores, state).notes, state)
-    return state.replace(notes=jax.tree.map(jnp.zeros_like, shapes))
-
-
-@jax.jit
-def finish(plan: Plan, state: SearchState) -> Hypotheses:
-    """Each row's results, which for a row that is not done are those so far."""
-    found = _results(plan, state, state.finished, plan.num_beams if plan.keeps_trace else plan.num_results)
-    if state.stranded is not None and plan.beam_search.return_live:
-        found = found.replace(live=_results(plan, state, state.stranded, plan.num_beams))
-    if plan.keeps_trace:
-        taken = jnp.arange(plan.steps)[None, :, None] < state.step[:, None, None]
-        found = found.replace(trace=state.trace.replace(token=jnp.where(taken, state.trace.token, -1)))
-    return found
-
-
-def _results(plan: Plan, state: SearchState, ended: Finished, count: int) -> Hypotheses:
-    """Follows the parents of the best ones back through the trace."""
-    if plan.is_beam_search and (plan.has_phrases or plan.group_size < plan.num_beams):
-        ended = pick(ended, jnp.argsort(-ended.score, axis=1))
-    best = jax.tree.map(lambda array: array[:, :count], ended)
-    longest, (batch, count) = best.length.max(), best.length.shape
-
-    def back(turn: Int[Array, ""], carry: tuple[Array, Move]) -> tuple[Array, Move]:
-        (beam, path), at = carry, longest - 1 - turn
-        earlier = pick(jax.tree.map(lambda trace: trace[:, at], state.trace), beam)
-        move = jax.tree.map(functools.partial(jnp.where, at >= best.length - 1), best.last, earlier)
-        return move.parent, jax.tree.map(lambda path, new: path.at[:, :, at].set(new), path, move)
-
-    blank = jax.tree.map(lambda array: jnp.zeros((batch, count, plan.steps), array.dtype), best.last)
-    _, path = jax.lax.fori_loop(0, longest, back, (best.last.parent, blank))
-    steps = jnp.arange(plan.steps)[None, None]
-    real = steps < best.length[:, :, None]
-
-    def along(notes: Array) -> Array:
-        taken = notes[jnp.arange(batch)[:, None, None], steps, path.parent]
-        return jnp.where(real.reshape(*real.shape, *[1] * (taken.ndim - 3)), taken, 0)
-
-    return Hypotheses(
-        tokens=jnp.where(real, path.token, state.settings.pad_token_id[:, None, None]),
-        lengths=best.length,
-        scores=best.score,
-        token_log_probs=jnp.where(real, path.log_prob, 0),
-        finish_reason=Labels(best.reason, REASONS),
-        **jax.tree.map(along, state.notes or {}),
-    )
+    # Only the model can tell their shapes.
+    shapes = jax.eval_shape(lambda state: step(plan, tokens_to_scores, state).observed, state)
+    return state.replace(observed=jax.tree.map(jnp.zeros_like, shapes))

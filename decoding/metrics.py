@@ -52,12 +52,15 @@ def _moments(log_probs: Float[Array, "*rows count"]) -> tuple[Float[Array, "*row
 
 
 def measure(log_probs: Float[Array, "rows vocab"], logits: Float[Array, "rows layers heads keys"] | None) -> Metrics:
-    """`logits` are attention's, with -inf for a hidden key."""
+    """A step's metrics. `logits` are attention's, with -inf for a hidden key."""
     metrics = Metrics(*_moments(log_probs))
     if logits is None:
         return metrics
-    log_weights, visible = _log_softmax(logits), logits != -jnp.inf
-    (entropy, varentropy), weights, count = _moments(log_weights), jnp.exp(log_weights), visible.sum(axis=3)
+    visible = logits != -jnp.inf
+    log_weights = _log_softmax(logits)
+    weights = jnp.exp(log_weights)
+    entropy, varentropy = _moments(log_weights)
+    count = visible.sum(axis=3)
     most = jnp.log2(jnp.maximum(count, 2).astype(jnp.float32))
     return metrics.replace(
         attention_entropy=entropy,
@@ -74,10 +77,11 @@ def _by_position(weights: Float[Array, "heads slots"], positions: Int[Array, " s
 
 
 def attention_weights(extras: Any, width: int) -> tuple[Array | None, Array | None]:
-    """Self-attention's, over `width` positions, and cross-attention's."""
-    own, cross = (shown(extras, f"{kind}_logits") for kind in ("attention", "cross_attention"))
+    """The weights of self-attention, over `width` positions, and of cross-attention."""
+    own = shown(extras, "attention_logits")
+    cross = shown(extras, "cross_attention_logits")
     if own is None and cross is None:
-        raise ValueError("output_attentions needs tokens_to_scores to return {'attention_logits': ...} third")
+        raise ValueError("output_attentions needs a model that shows its attention, as a third value of its step")
     own, cross = jax.tree.map(lambda logits: jnp.exp(_log_softmax(logits)), (own, cross))
     if own is not None and (positions := shown(extras, "attention_positions")) is not None:
         own = jax.vmap(jax.vmap(lambda weights, at: _by_position(weights, at, width)))(own, positions)

@@ -40,6 +40,12 @@ def pad_prefixes(
     return padded, lengths
 
 
+def last_tokens(prefix: Int[Array, "batch width"], lengths: Int[Array, " batch"]) -> Int[Array, " batch"]:
+    """Each row's last token. A row that has none gets -1, which no vocabulary has, and which ends it."""
+    batch, width = prefix.shape
+    return jnp.where((lengths > 0) & (lengths <= width), prefix[jnp.arange(batch), lengths - 1], -1)
+
+
 def is_traced(*values: Any) -> bool:
     return any(isinstance(value, jax.core.Tracer) for value in values)
 
@@ -50,7 +56,8 @@ def checked_prefix(prefix: Any, lengths: Any) -> tuple[Array, Array, list[list[i
     if prefix.ndim != 2 or not prefix.size or prefix.dtype.kind not in "iu":
         raise ValueError(f"prefix must be integers [batch, width], not empty, got {prefix.dtype}{list(prefix.shape)}")
     batch, width = prefix.shape
-    lengths = np.full(batch, width) if lengths is None else lengths if is_traced(lengths) else np.asarray(lengths)
+    lengths = np.full(batch, width) if lengths is None else lengths
+    lengths = lengths if is_traced(lengths) else np.asarray(lengths)
     if lengths.shape != (batch,) or lengths.dtype.kind not in "iu":
         raise ValueError(f"lengths must be {batch} integers, one a row, got {lengths.dtype}{list(lengths.shape)}")
     rows = []

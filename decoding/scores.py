@@ -6,6 +6,8 @@ from typing import Any, Protocol
 from flax import struct
 from jaxtyping import Array, Float, Int
 
+from .model import ModelSpec
+
 # (token_ids [rows, 1], cache) -> (logits or log-probs [rows, vocab], cache), and optionally extras for processors.
 # Row b·K + k is beam k of input b.
 TokensToScores = Callable[[Array, Any], tuple[Any, ...]]
@@ -25,6 +27,12 @@ class DecoderScores(struct.PyTreeNode):
         observe = getattr(self.decoder, "observe_step", None) if self.attention else None
         cache, logits, *extras = (observe or self.decoder.extend_step)(cache, token_ids)
         return logits[:, -1], cache, *extras
+
+
+def gives_logits(decoder: Any) -> bool:
+    """Whether a decoder's scores are to be normalised. Only one under the model protocol can say otherwise."""
+    spec = getattr(decoder, "spec", None)
+    return spec.normalize if isinstance(spec, ModelSpec) else True
 
 
 def make_tokens_to_scores(decoder: Steppable, *, attention: bool = False) -> TokensToScores:

@@ -1,34 +1,36 @@
-"""Beam search, greedy search and sampling over any step function, inside or outside jit."""
+"""Any strategy over any step function, inside or outside jit."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import jax
-import tokenizers
+import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Int
 
 from ..configs.sampling import Sampling
 from ..configs.search import BeamSearch, Greedy, Search
 from . import cache as caches
-from . import loop as steps
+from .closures import run_compiled
+from .finish import finish
 from .hypotheses import Hypotheses
-from .plan import Plan, split
+from .loop import init, step, with_room_to_observe
+from .plan import Plan
+from .planning import make_plan
 from .prefixes import checked_prefix, is_traced, token_list
-from .scores import DecoderScores, TokensToScores
+from .scores import DecoderScores, TokensToScores, gives_logits
 from .state import SearchState
-
-Loop = Literal["lax", "python"]
+from .vocabulary import vocabulary_of
 
 
 def beam_search(
     tokens_to_scores: TokensToScores,
     cache: Any,
-    prefix: Int[ArrayLike, "batch width"],
+    prefix: Int[ArrayLike, "batch width"] | Sequence[Any],
     *,
-    lengths: Int[ArrayLike, " batch"] | None = None,
+    lengths: Int[ArrayLike, " batch"] | Sequence[int] | None = None,
     config: BeamSearch | Sequence[BeamSearch],
-    tokenizer: tokenizers.Tokenizer | None = None,
-    loop: Loop = "lax",
+    tokenizer: Any = None,
+    loop: str = "lax",
 ) -> Hypotheses:
     """Continues each row's prefix.
 
@@ -37,103 +39,145 @@ def beam_search(
         cache: Any pytree with one row for each input, holding its prefix up to, not including, the last token.
         prefix: Right-padded to `lengths`, with at least one token a row.
         config: One for all the rows, or one for each.
-        tokenizer: Only stop strings and constraints on text need it.
+        tokenizer: One of transformers', or a `tokenizers.Tokenizer`. Only stop strings and constraints on text need it.
         loop: "python" takes one step at a time, so that a debugger or `print` sees values. It cannot be jitted.
     """
-    return _search(BeamSearch, tokens_to_scores, cache, prefix, lengths, config, tokenizer, loop)
+    _require(BeamSearch, config)
+    return search(tokens_to_scores, cache, prefix, lengths=lengths, config=config, tokenizer=tokenizer, loop=loop)
 
 
 def greedy_search(
     tokens_to_scores: TokensToScores,
     cache: Any,
-    prefix: Int[ArrayLike, "batch width"],
+    prefix: Int[ArrayLike, "batch width"] | Sequence[Any],
     *,
-    lengths: Int[ArrayLike, " batch"] | None = None,
+    lengths: Int[ArrayLike, " batch"] | Sequence[int] | None = None,
     config: Greedy | Sequence[Greedy],
-    tokenizer: tokenizers.Tokenizer | None = None,
-    loop: Loop = "lax",
+    tokenizer: Any = None,
+    loop: str = "lax",
 ) -> Hypotheses:
     """Takes the best token at each step. Its arguments are those of `beam_search`."""
-    return _search(Greedy, tokens_to_scores, cache, prefix, lengths, config, tokenizer, loop)
+    _require(Greedy, config)
+    return search(tokens_to_scores, cache, prefix, lengths=lengths, config=config, tokenizer=tokenizer, loop=loop)
 
 
 def sample(
     tokens_to_scores: TokensToScores,
     cache: Any,
-    prefix: Int[ArrayLike, "batch width"],
+    prefix: Int[ArrayLike, "batch width"] | Sequence[Any],
     *,
-    lengths: Int[ArrayLike, " batch"] | None = None,
+    lengths: Int[ArrayLike, " batch"] | Sequence[int] | None = None,
     config: Sampling | Sequence[Sampling],
     key: Any,
-    tokenizer: tokenizers.Tokenizer | None = None,
-    loop: Loop = "lax",
+    tokenizer: Any = None,
+    loop: str = "lax",
 ) -> Hypotheses:
     """Draws `num_return_sequences` independent continuations of each row. Other arguments are `beam_search`'s.
 
     Args:
         key: A JAX key for each row, or one from which each row derives its own by its index.
     """
-    return _search(Sampling, tokens_to_scores, cache, prefix, lengths, config, tokenizer, loop, key)
+    _require(Sampling, config)
+    return search(
+        tokens_to_scores, cache, prefix, lengths=lengths, config=config, key=key, tokenizer=tokenizer, loop=loop
+    )
 
 
-def _run(plan: Plan, tokens_to_scores: TokensToScores, state: SearchState) -> Hypotheses:
-    state = steps.with_notes(plan, tokens_to_scores, state)
-    state = jax.lax.while_loop(lambda s: ~s.done.all(), lambda s: steps.step(plan, tokens_to_scores, s), state)
-    return steps.finish(plan, state)
-
-
-_run_compiled = jax.jit(_run)
-
-
-def _search(
-    kind: type[Search],
+def search(
     tokens_to_scores: TokensToScores,
     cache: Any,
-    prefix: Any,
-    lengths: Any,
-    config: Any,
-    tokenizer: tokenizers.Tokenizer | None,
-    loop: Loop,
+    prefix: Int[ArrayLike, "batch width"] | Sequence[Any],
+    *,
+    lengths: Int[ArrayLike, " batch"] | Sequence[int] | None = None,
+    config: Search | Sequence[Search],
     key: Any = None,
+    tokenizer: Any = None,
+    loop: str = "lax",
 ) -> Hypotheses:
-    prefix, lengths, rows = checked_prefix(prefix, lengths)
-    configs = list(config) if isinstance(config, Sequence) else [config] * len(prefix)
-    if len(configs) != len(prefix) or not all(isinstance(config, kind) for config in configs):
-        raise ValueError(f"config must be a {kind.__name__}, or one for each of the {len(prefix)} rows")
+    """Runs the strategy of the config's class, which may be your own. The arguments are those of `sample`."""
+    _require(Search, config)
     if loop not in ("lax", "python"):
         raise ValueError(f"loop must be 'lax' or 'python', got {loop!r}")
-    plan, settings = split(configs, tokenizer)
+    prefix, lengths, rows = checked_prefix(prefix, lengths)
+    configs = list(config) if isinstance(config, Sequence) else [config] * len(prefix)
+    if len(configs) != len(prefix):
+        raise ValueError(f"config must be one config, or one for each of the {len(prefix)} rows, got {len(configs)}")
+    decoder = tokens_to_scores.decoder if isinstance(tokens_to_scores, DecoderScores) else None
+    plan, settings = make_plan(configs, vocabulary_of(tokenizer), gives_logits(decoder))
     plan = jax.device_put(plan)
-    settings = settings.with_key(key) if kind is Sampling else settings
+    if plan.strategy.needs_key:
+        settings = settings.with_key(key)
+    elif key is not None:
+        raise ValueError(f"{type(plan.search).__name__} draws nothing at random, so it takes no key")
     if plan.observes and isinstance(tokens_to_scores, DecoderScores):
         tokens_to_scores = tokens_to_scores.replace(attention=True)
-    limit = caches.room(cache, settings.limit(lengths), lengths - 1)
+    limit = _room(cache, settings.limit(lengths), lengths)
+    state = init(plan, cache, prefix, _writable_lengths(cache, lengths), settings, limit)
+
+    def checked(token_ids: Array, cache: Any) -> tuple[Any, ...]:
+        # Only the scores tell the vocabulary's size.
+        outputs = tokens_to_scores(token_ids, cache)
+        _check_ids(configs, rows, outputs[0].shape[-1])
+        return outputs
+
+    # As an argument, a decoder is traced once for all its weights, even when the caller uses no jit.
+    is_argument = decoder is not None and all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(decoder))
+    if is_argument:
+        jax.eval_shape(checked, state.last.token.reshape(-1, 1), state.cache)
+    elif plan.search.prompt_lookup_num_tokens:
+        raise ValueError("prompt lookup needs make_tokens_to_scores of a pytree decoder whose states have `rewind`")
+    if loop == "python":
+        while not state.done.all():
+            state = step(plan, tokens_to_scores if is_argument else checked, state)
+        return finish(plan, state)
+    if is_argument:
+        return _run_with_decoder(plan, tokens_to_scores, state)
+    return run_compiled(lambda plan, state: _run(plan, checked, state), plan, state)
+
+
+def _require(kind: type[Search], config: Any) -> None:
+    if not all(isinstance(one, kind) for one in (config if isinstance(config, Sequence) else [config])):
+        raise ValueError(f"config must be a {kind.__name__}, or one for each row, got {config!r:.80}")
+
+
+def _room(cache: Any, wanted: Any, lengths: Int[Array, " batch"]) -> Any:
+    """The most steps for each row. Raises if that is concrete, and leaves a row none."""
+    limit = caches.room(cache, wanted, lengths - 1)
     if not is_traced(limit) and (limit < 1).any():
         row = int(limit.argmin())
         raise ValueError(
             f"input {row} has {lengths[row]} tokens, which leaves no room for another "
             "under max_length, max_sequence_length or the model's positions"
         )
+    return limit
 
-    def checked(token_ids: Array, cache: Any) -> tuple[Any, ...]:
-        # Only the scores tell the vocabulary's size.
-        outputs = tokens_to_scores(token_ids, cache)
-        for config in set(configs):
-            config.check_ids(outputs[0].shape[-1])
-        for index, row in enumerate(rows):
-            token_list([max(row)], f"input {index}", outputs[0].shape[-1])
-        return outputs
 
-    state = steps.init(plan, cache, prefix, lengths, settings, limit)
-    step, leaves = checked, jax.tree.leaves(tokens_to_scores)
-    if isinstance(tokens_to_scores, DecoderScores) and all(isinstance(leaf, jax.Array) for leaf in leaves):
-        jax.eval_shape(checked, state.last.token.reshape(-1, 1), state.cache)
-        step = tokens_to_scores
-    if plan.search.prompt_lookup_num_tokens and (step is checked or not hasattr(cache, "rewind")):
-        raise ValueError("prompt lookup needs make_tokens_to_scores of a pytree decoder whose states have `rewind`")
-    if loop == "python":
-        while not state.done.all():
-            state = steps.step(plan, step, state)
-        return steps.finish(plan, state)
-    # As an argument, a decoder compiles once for all its weights, even when the caller uses no jit.
-    return (_run if step is checked else _run_compiled)(plan, step, state)
+def _writable_lengths(cache: Any, lengths: Int[Array, " batch"]) -> Int[Array, " batch"]:
+    """The lengths, unless they differ under a cache with one write index. Under jit they then become 0, a fault."""
+    if (path := caches.shared_index(cache)) is None:
+        return lengths
+    even = (lengths == lengths[0]).all()
+    if not is_traced(even) and not even:
+        raise ValueError(
+            f"the prefixes have unequal lengths, but the cache writes every row at the one index {path}; "
+            "decodax.StepModel gives each row its own"
+        )
+    return jnp.where(even, lengths, 0)
+
+
+def _check_ids(configs: Sequence[Search], rows: list[list[int]], vocab_size: int) -> None:
+    for config in set(configs):
+        config.check_ids(vocab_size)
+    for index, row in enumerate(rows):
+        token_list([max(row)], f"input {index}", vocab_size)
+
+
+def _run(plan: Plan, tokens_to_scores: TokensToScores, state: SearchState) -> Hypotheses:
+    state = with_room_to_observe(plan, tokens_to_scores, state)
+    state = jax.lax.while_loop(
+        lambda state: ~state.done.all(), lambda state: step(plan, tokens_to_scores, state), state
+    )
+    return finish(plan, state)
+
+
+_run_with_decoder = jax.jit(_run)

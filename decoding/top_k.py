@@ -37,16 +37,18 @@ def row_sum(values: Float[Array, "rows groups group"]) -> Float[Array, " rows"]:
     return jax.lax.optimization_barrier(values.sum(axis=2)).sum(axis=1)
 
 
-def log_total(scores: Float[Array, "rows vocab"]) -> Float[Array, "rows 1"]:
-    """What log-softmax subtracts: 0 for a row of -inf, and NaN for one that holds NaN or +inf."""
+def log_total(scores: Float[Array, "rows vocab"], normalize: bool = True) -> Float[Array, "rows 1"]:
+    """What log-softmax subtracts: 0 for a row of -inf, or without `normalize`; NaN for a row that holds NaN or +inf."""
     top = row_max(scores)
+    if not normalize:
+        return jnp.where(top < jnp.inf, jnp.zeros_like(top), jnp.nan)
     top = jnp.where(top == -jnp.inf, 0, top)
     total = row_sum(jnp.exp(grouped(scores) - top[:, :, None]))[:, None]
     return top + jnp.log(jnp.where(total == 0, 1, total))
 
 
 def best_tokens(
-    scores: Float[Array, "batch*beams vocab"], offsets: Float[Array, "batch beams"], count: int
+    scores: Float[Array, "rows vocab"], offsets: Float[Array, "batch beams"], count: int
 ) -> tuple[Float[Array, "batch count"], Int[Array, "batch count"], Int[Array, "batch count"]]:
     """Each input's largest sums of a beam's offset and one of its scores, in order, with their beams and tokens.
 
@@ -56,8 +58,10 @@ def best_tokens(
     def shifted(values: Array, offsets: Array) -> Array:
         return jnp.where(offsets > -jnp.inf, values + offsets, -jnp.inf).reshape(len(values), -1)
 
-    (batch, num_beams), groups = offsets.shape, grouped(scores)
-    (_, per_beam, size), inputs = groups.shape, jnp.arange(batch)[:, None]
+    batch, num_beams = offsets.shape
+    groups = grouped(scores)
+    _, per_beam, size = groups.shape
+    inputs = jnp.arange(batch)[:, None]
     maxima = shifted(_group_maxima(scores).reshape(batch, num_beams, per_beam), offsets[:, :, None])
     beam, group = jnp.divmod(top_k(maxima, min(count, num_beams * per_beam))[1], per_beam)
     best, index = top_k(shifted(groups[inputs * num_beams + beam, group], offsets[inputs, beam][:, :, None]), count)

@@ -18,7 +18,8 @@ History = dict[str, Any]
 def _flat(value: Any, path: str = "") -> dict[str, Any]:
     if not isinstance(value, dict):
         return {path[1:]: value}
-    return {name: leaf for key, inner in value.items() for name, leaf in _flat(inner, f"{path}.{key}").items()}
+    fields = {key: inner for key, inner in value.items() if key != "@unset"}
+    return {name: leaf for key, inner in fields.items() for name, leaf in _flat(inner, f"{path}.{key}").items()}
 
 
 class RunFolder:

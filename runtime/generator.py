@@ -3,209 +3,287 @@
 import dataclasses
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 import numpy as np
-import tokenizers
-from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from ..configs.search import Search
-from ..decoding.plan import Plan
-from ..layers.models.whole import Model, check_model
+from ..layers.models.whole import Model
 from ..pretrained import checkpoint
-from .engine import scheduler, scoring
+from .engine import scoring
 from .engine.devices import check_mesh, outside_mesh, replicas
-from .engine.shapes import Request
-from .planner import BadInput, Planner, whole_tokenizer
+from .errors import BadInput
+from .models.stacks import as_model
+from .pipeline import Call, Job, Pipeline
 from .progress import with_progress
-from .results import Result, results_of, text_of
-from .text.inputs import as_batch, windows
+from .results import Result, results_of
+from .text.inputs import Continuation, Input, as_batch, inputs_of
 from .text.streaming import TextStream
+from .text.tokenizer import LazyTokenizer, TextOptions
+
+# `generate_each` reads this many inputs ahead, or fewer if they are long, so that results keep coming.
+READ_AHEAD = 256
+_READ_AHEAD_CHARACTERS = 2**16
 
 
 class Generator:
     """Generates with a model, which may be replaced or trained between calls without a new compile.
 
     Args:
-        model: A `Decoder` or an `EncoderDecoder`.
-        tokenizer: Without one, inputs are token ids and results have no text.
+        model: A `Decoder`, an `EncoderDecoder`, a `StepModel` or an `Ensemble`. Its NNX modules run without dropout.
+        tokenizer: One of transformers', or a `tokenizers.Tokenizer`. Without one, inputs are token ids and results
+            have no text.
         defaults: Search options, as in generation_config.json; most models want at least `eos_token_id`.
-        tokenizer_config: As in tokenizer_config.json; chat needs its `chat_template`.
+        tokenizer_config: Fields of tokenizer_config.json, over the tokenizer's own. A `tokenizers.Tokenizer` has none,
+            so chat needs its `chat_template` here.
         mesh: Heads and hidden features are split over its axis named "model", and rows over the others.
+
+    >>> Generator(model, defaults={"eos_token_id": 1}).generate([[5, 6]], num_beams=4)[0][0].tokens
     """
 
     def __init__(
         self,
-        model: Model,
-        tokenizer: tokenizers.Tokenizer | None = None,
+        model: Any,
+        tokenizer: Any = None,
         *,
         defaults: Mapping[str, Any] | None = None,
         tokenizer_config: Mapping[str, Any] | None = None,
-        mesh: Mesh | None = None,
+        mesh: Any = None,
     ) -> None:
-        check_model(model)
+        as_model(model)
         check_mesh(mesh)
-        self.model, self.tokenizer, self.mesh = model, whole_tokenizer(tokenizer), mesh
-        self.defaults, self.tokenizer_config = dict(defaults or {}), dict(tokenizer_config or {})
+        self.model = model
+        self.mesh = mesh
+        self.defaults = dict(defaults or {})
+        self.tokenizer_config = dict(tokenizer_config or {})
+        self._tokenizer = LazyTokenizer(tokenizer)
         self._source_fields: dict[str, Any] = {}
+        self._unused_defaults: dict[str, Any] = {}
+
+    @classmethod
+    def from_checkpoint(cls, found: checkpoint.Checkpoint, mesh: Any = None) -> "Generator":
+        """A generator that saves again what it does not use of the checkpoint."""
+        generator = cls(
+            found.model, found.tokenizer, defaults=found.defaults, tokenizer_config=found.tokenizer_config, mesh=mesh
+        )
+        generator._source_fields = found.source_fields
+        generator._unused_defaults = found.unused_defaults
+        return generator
+
+    @property
+    def tokenizer(self) -> Any:
+        """The one that was given. A checkpoint's is transformers', which is imported when this is first read."""
+        return self._tokenizer.opened()
+
+    @tokenizer.setter
+    def tokenizer(self, tokenizer: Any) -> None:
+        self._tokenizer = LazyTokenizer(tokenizer)
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return self._tokenizer.exists
 
     def generate(
         self,
-        inputs: str | Iterable[Any],
-        config: Search | Sequence[Search] | None = None,
+        inputs: Any,
+        config: Any = None,
         *,
-        decoder_prefixes: Sequence[str | Sequence[int] | None] | None = None,
-        truncate: bool = False,
-        seed: int | None = None,
-        key: Any = None,
-        slots: int | None = None,
-        progress: bool | None = None,
+        decoder_prefixes: Any = None,
+        cross_attention_data: Any = None,
+        cross_attention_logit_biases: Any = None,
         **options: Any,
     ) -> list[list[Result]]:
         """The results of each input, in input order: beams best first, and samples in the order drawn.
 
         Args:
-            inputs: Texts, lists of token ids, or conversations (lists of `{"role": ..., "content": ...}`).
-            config: A `BeamSearch`, `Sampling` or `Greedy`, or one for each input. Unset fields come from the defaults.
+            inputs: Texts, lists of token ids, conversations (lists of `{"role": ..., "content": ...}`) or, for a model
+                with a source, float arrays [length, features].
+            config: A search config such as `BeamSearch`, or one for each input. Unset fields come from the defaults.
             decoder_prefixes: For each input, what its output must continue. Results do not repeat it.
-            truncate: Cuts an input that exceeds the model's positions: a source loses its end, a prompt its start.
-            seed: Each input's samples follow from it and the input's index. With no seed or key, calls differ.
-            key: In place of `seed`, a JAX key, or one for each input.
-            slots: How many inputs decode at once. The default suits the device and its memory.
-            progress: Shows a bar; by default, only on a terminal.
-            **options: Search fields by transformers' names. They win over `config` and the defaults.
+            cross_attention_data: For each input, float features [length, dim]. The inputs are then the decoder's prompts.
+            cross_attention_logit_biases: For each input, None or floats [heads or 1, target or 1, its source's length].
+            **options: Search fields by transformers' names, which win over `config` and the defaults, and these:
+
+                - `truncate`: Cuts an input that exceeds the model's positions: a source's end, or a prompt's start.
+                - `seed`: Each input's samples follow from it and the input's index. With no seed or key, calls differ.
+                - `key`: In place of `seed`, a JAX key, or one for each input.
+                - `tools`, `chat_template_kwargs`: For the chat template.
+                - `add_special_tokens`: By default, a text gets the tokenizer's, and a conversation its template's only.
+                - `skip_special_tokens`: False keeps them in the results' text.
+                - `slots`: How many inputs decode at once. The default suits the device and its memory.
+                - `progress`: Shows a bar; by default, only on a terminal.
         """
-        items = as_batch(inputs)
-        plan, requests = self._planner().searches(items, config, options, decoder_prefixes, truncate, seed, key)
-        return self._decode(plan, requests, slots, progress)
+        pipeline = self.pipeline(config, **options)
+        given = inputs_of(inputs, decoder_prefixes, cross_attention_data, cross_attention_logit_biases)
+        return self._decode(pipeline, pipeline.prepare(as_model(self.model).spec, given))
 
     def warm_up(
-        self, inputs: str | Iterable[Any], config: Search | None = None, *, slots: int | None = None, **options: Any
+        self,
+        inputs: Any,
+        config: Any = None,
+        *,
+        decoder_prefixes: Any = None,
+        cross_attention_data: Any = None,
+        cross_attention_logit_biases: Any = None,
+        **options: Any,
     ) -> None:
         """Compiles what `generate` needs for inputs of this number and these lengths, taking one step for each."""
-        items, truncate = as_batch(inputs), options.pop("truncate", False)
-        prefixes, seed, key = (options.pop(name, None) for name in ("decoder_prefixes", "seed", "key"))
-        plan, requests = self._planner().searches(items, config, options, prefixes, truncate, seed, key)
-        brief = [one.settings.replace(max_new_tokens=np.ones(1, np.int32)) for one in requests]
-        self._decode(
-            plan, [dataclasses.replace(a, settings=b) for a, b in zip(requests, brief, strict=True)], slots, False
-        )
+        pipeline = self.pipeline(config, **options | {"progress": False})
+        given = inputs_of(inputs, decoder_prefixes, cross_attention_data, cross_attention_logit_biases)
+        job = pipeline.prepare(as_model(self.model).spec, given)
+        one_step = np.ones(1, np.int32)
+        brief = [
+            dataclasses.replace(one, settings=one.settings.replace(max_new_tokens=one_step)) for one in job.requests
+        ]
+        self._decode(pipeline, Job(job.plan, brief))
 
     def generate_each(
         self,
         inputs: Iterable[Any],
-        config: Search | None = None,
+        config: Any = None,
         *,
-        decoder_prefix: str | Sequence[int] | None = None,
-        truncate: bool = False,
-        seed: int | None = None,
-        slots: int | None = None,
-        progress: bool | None = None,
+        decoder_prefix: Any = None,
+        cross_attention_data: Iterable[Any] | None = None,
+        cross_attention_logit_biases: Iterable[Any] | None = None,
         **options: Any,
     ) -> Iterator[list[Result]]:
-        """`generate` as an iterator, for inputs too many to hold. It reads at most 256 of them ahead."""
-        if isinstance(inputs, str):
-            inputs = [inputs]
+        """`generate` as an iterator, for inputs too many to hold. It reads at most 256 of them ahead.
 
-        def answers(first: int, items: list[Any]) -> list[list[Result]]:
-            prefixes = [decoder_prefix] * len(items)
-            plan, requests = self._planner().searches(items, config, options, prefixes, truncate, seed, None, first)
-            return self._decode(plan, requests, slots, progress, first)
-
-        for first, items in windows(inputs):
+        One `decoder_prefix` serves all the inputs. The data and the biases are iterables that are read beside them.
+        """
+        pipeline = self.pipeline(config, **options)
+        spec = as_model(self.model).spec
+        items = [inputs] if isinstance(inputs, str) else inputs
+        first = 0
+        for some in _runs(_each_input(items, decoder_prefix, cross_attention_data, cross_attention_logit_biases)):
             try:
-                yield from answers(first, items)
+                job = pipeline.prepare(spec, some, first)
             except BadInput as error:
-                yield from answers(first, items[: error.args[0]])
+                yield from self._decode(pipeline, pipeline.prepare(spec, some[: error.index - first], first))
                 raise
+            yield from self._decode(pipeline, job)
+            first += len(some)
 
     @outside_mesh
-    def stream(
-        self,
-        item: Any,
-        config: Search | None = None,
-        *,
-        decoder_prefix: str | Sequence[int] | None = None,
-        truncate: bool = False,
-        seed: int | None = None,
-        key: Any = None,
-        **options: Any,
-    ) -> TextStream:
+    def stream(self, item: Any, config: Any = None, **options: Any) -> TextStream:
         """An iterator over pieces of one input's text. Beams give what all their hypotheses agree on.
 
-        The arguments are those of `generate`.
+        It takes `generate`'s options, with one `decoder_prefix`, and this input's own data and biases.
         """
-        if self.tokenizer is None:
+        if not self.has_tokenizer:
             raise ValueError("stream gives text, but there is no tokenizer")
-        plan, request = self._planner().search(item, config, decoder_prefix, truncate, seed, key, **options)
-        if plan.num_results > 1 and not plan.is_beam_search:
-            raise ValueError(f"stream follows one sample, got num_return_sequences={plan.num_results}")
-        return TextStream(replicas(self.model, self.mesh)[0], self.tokenizer, plan, request)
+        pipeline, job = self.prepare_one(item, config, **options)
+        strategy = job.plan.strategy
+        if strategy.num_results > 1 and not strategy.reorders:
+            raise ValueError(f"stream follows one sample, got num_return_sequences={strategy.num_results}")
+        return TextStream(pipeline, self.model, job)
 
     @outside_mesh
     def score(
-        self, inputs: str | Iterable[Any], continuations: str | Iterable[Any], *, progress: bool | None = None
+        self,
+        inputs: Any,
+        continuations: Any,
+        *,
+        cross_attention_data: Any = None,
+        cross_attention_logit_biases: Any = None,
+        progress: bool | None = None,
+        **text_options: Any,
     ) -> list[list[Result]]:
         """The teacher-forced log-probs of each input's continuations, in the order given.
 
         Args:
-            inputs: As for `generate`.
-            continuations: For each input, a text, a list of token ids, or a list of several. For an encoder-decoder,
-                a text gets the tokenizer's special tokens, EOS among them.
+            inputs: As for `generate`, like the data, the biases and the options for text.
+            continuations: For each input, a text, a list of token ids, or a list of several. A text is tokenised with
+                its prompt, and scored from the first token that the prompt's own lack. For an encoder-decoder, it gets
+                the tokenizer's special tokens, EOS among them.
         """
-        requests, wanted = self._planner().scores(as_batch(inputs), as_batch(continuations))
-        results, eos = [[] for _ in requests], np.ravel(self.defaults.get("eos_token_id")).tolist()
-        scored = scoring.log_probs(replicas(self.model, self.mesh), requests, wanted)
-        for index, found in with_progress(scored, len(requests), progress):
-            for tokens, log_probs in zip(wanted[index], found, strict=True):
-                total = math.fsum(log_probs)
-                result = Result(
-                    text=text_of(tokens, self.tokenizer),
-                    tokens=tokens,
-                    score=total,
-                    token_log_probs=log_probs,
-                    finish_reason="nan" if math.isnan(total) else "eos" if tokens and tokens[-1] in eos else "length",
-                )
-                results[index].append(result)
+        model = as_model(self.model)
+        call = Call(truncate=None, text=TextOptions(**text_options))
+        pipeline = dataclasses.replace(self.pipeline(None), call=call)
+        given = inputs_of(inputs, None, cross_attention_data, cross_attention_logit_biases)
+        tasks, wanted = pipeline.prepare_scoring(model.spec, given, as_batch(continuations))
+        results: list[list[Any]] = [[None] * len(several) for several in wanted]
+        for task, found in with_progress(scoring.log_probs(replicas(model, self.mesh), tasks), len(tasks), progress):
+            index = task.request.index
+            for rank, log_probs in zip(task.ranks, found, strict=True):
+                results[index][rank] = self._scored(pipeline, wanted[index][rank], log_probs)
         return results
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes the weights, config, defaults and tokenizer. transformers opens a model of a known family."""
+        if not isinstance(self.model, Model):
+            raise TypeError(f"only a Decoder or an EncoderDecoder can be saved, not a {type(self.model).__name__}")
         whole = checkpoint.Checkpoint(
             model=self.model,
             tokenizer=self.tokenizer,
             defaults=self.defaults,
             tokenizer_config=self.tokenizer_config,
             source_fields=self._source_fields,
+            unused_defaults=self._unused_defaults,
         )
         checkpoint.write(whole, folder)
 
-    def _planner(self) -> Planner:
-        return Planner(self.model.config, self.tokenizer, self.defaults, self.tokenizer_config)
+    def pipeline(self, config: Any, /, **options: Any) -> Pipeline:
+        """The steps of a call with these arguments, for tools that need more than its results."""
+        tokenizer = self._tokenizer.under(self.tokenizer_config)
+        return Pipeline(tokenizer=tokenizer, defaults=self.defaults, mesh=self.mesh, call=Call.of(config, **options))
+
+    def prepare_one(self, item: Any, config: Any, /, **options: Any) -> tuple[Pipeline, Job]:
+        """The pipeline and the job of a call that takes a single input, as `stream` does."""
+        items = as_batch(item)
+        if len(items) != 1:
+            raise ValueError(f"this takes one input, got {len(items)}")
+        given = Input(items[0], *(options.pop(name, None) for name in Input._fields[1:]))
+        if taken := options.keys() & {"slots", "progress"}:
+            raise ValueError(f"{min(taken)} has no effect on a single input")
+        pipeline = self.pipeline(config, **options, progress=False)
+        return pipeline, pipeline.prepare(as_model(self.model).spec, [given])
 
     @outside_mesh
-    def _traced(
-        self, item: Any, config: Search | None, widest: int, **options: Any
-    ) -> tuple[Request, Any, list[Result]]:
-        """For `inspect`: every beam's moves, and all that finished."""
-        plan, request = self._planner().search(item, config, **options)
-        if plan.num_beams > widest:
-            raise ValueError(f"a picture holds {widest} beams or samples, got {plan.num_beams}")
-        plan = dataclasses.replace(plan, keeps_trace=True)
-        [(_, found)] = scheduler.decode(replicas(self.model, self.mesh), plan, [request], None)
-        return request, found.trace, results_of(found, request, self.tokenizer)
-
-    @outside_mesh
-    def _decode(
-        self, plan: Plan, requests: Sequence[Request], slots: int | None, progress: bool | None, first: int = 0
-    ) -> list[list[Result]]:
-        finished = scheduler.decode(replicas(self.model, self.mesh), plan, requests, slots)
-        results: list[list[Result]] = [[] for _ in requests]
-        for index, found in with_progress(finished, len(requests), progress, first):
-            results[index] = results_of(found, requests[index], self.tokenizer)
+    def _decode(self, pipeline: Pipeline, job: Job) -> list[list[Result]]:
+        results: list[list[Result]] = [[] for _ in job.requests]
+        for answer in pipeline.run(self.model, job):
+            results[answer.request.index - job.first] = results_of(answer, pipeline.text)
         return results
+
+    def _scored(self, pipeline: Pipeline, continuation: Continuation, log_probs: list[float]) -> Result:
+        tokens = continuation.tokens
+        total = math.fsum(log_probs)
+        ends = bool(tokens) and tokens[-1] in np.ravel(self.defaults.get("eos_token_id")).tolist()
+        return Result(
+            text=pipeline.text(continuation.prefix, tokens) if continuation.text is None else continuation.text,
+            tokens=tokens,
+            score=total,
+            token_log_probs=log_probs,
+            finish_reason="nan" if math.isnan(total) else "eos" if ends else "length",
+        )
+
+
+def _each_input(items: Iterable[Any], decoder_prefix: Any, data: Any, biases: Any) -> Iterator[Input]:
+    named = {"cross_attention_data": data, "cross_attention_logit_biases": biases}
+    companions = {name: values for name, values in named.items() if values is not None}
+    for item, *values in zip(items, *companions.values(), strict=True):
+        yield Input(item, decoder_prefix, **dict(zip(companions, values, strict=True)))
+
+
+def _runs(inputs: Iterable[Input]) -> Iterator[list[Input]]:
+    """The inputs, a few hundred at a time."""
+    run: list[Input] = []
+    size = 0
+    try:
+        for given in inputs:
+            run.append(given)
+            size += len(given.item) if isinstance(given.item, Sized) else 0
+            if len(run) == READ_AHEAD or size > _READ_AHEAD_CHARACTERS:
+                yield run
+                run = []
+                size = 0
+    except ValueError:
+        # What was read before a bad line is still answered.
+        yield run
+        raise
+    yield run
 
 
 def load(
@@ -213,7 +291,8 @@ def load(
     *,
     dtype: DTypeLike = "float32",
     revision: str | None = None,
-    mesh: Mesh | None = None,
+    mesh: Any = None,
+    overrides: Any = None,
 ) -> Generator:
     """Opens a checkpoint from a folder, or by its id on the Hugging Face hub.
 
@@ -221,11 +300,7 @@ def load(
         dtype: Of the weights in memory: "float32", "bfloat16", "float16" or "int8", whatever they are stored as.
         revision: A branch, tag or commit on the hub.
         mesh: As for `Generator`. Each weight goes straight to its devices.
+        overrides: Changes to the model's config by dotted path, as for `Config.override`.
     """
     check_mesh(mesh)
-    found = checkpoint.read(source, revision, dtype, mesh)
-    generator = Generator(
-        found.model, found.tokenizer, defaults=found.defaults, tokenizer_config=found.tokenizer_config, mesh=mesh
-    )
-    generator._source_fields = found.source_fields
-    return generator
+    return Generator.from_checkpoint(checkpoint.read(source, revision, dtype, mesh, overrides), mesh)

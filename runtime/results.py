@@ -1,16 +1,15 @@
 """One generated or scored sequence, on the host."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
-import tokenizers
 from jaxtyping import Float
 
-from ..decoding.hypotheses import Hypotheses
 from ..decoding.metrics import Metrics
-from .engine.shapes import Request
+from .engine.lane import Answer
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -18,7 +17,7 @@ class Result:
     """What `Generator` gives for each input and rank. Lists and arrays have an entry for each token.
 
     Attributes:
-        text: The generated tokens without special ones. None if there is no tokenizer.
+        text: What the tokens add to the text of the decoder's prefix, a leading space included. None if there is no tokenizer.
         tokens: The generated ids only, EOS included.
         score: What beam search ranked by; otherwise, the sum of `token_log_probs`.
         token_log_probs: The model's own, before processors.
@@ -41,34 +40,32 @@ class Result:
     live: bool | None = None
 
 
-def text_of(tokens: Sequence[int], tokenizer: tokenizers.Tokenizer | None) -> str | None:
-    return None if tokenizer is None else tokenizer.decode(tokens, skip_special_tokens=True)
+def _cut(weights: np.ndarray | None, width: int) -> np.ndarray | None:
+    return None if weights is None else weights[..., :width].copy()
 
 
-def results_of(found: Hypotheses, request: Request, tokenizer: tokenizers.Tokenizer | None) -> list[Result]:
-    """`found` is one input's row, on the host."""
+def results_of(answer: Answer, text_of: Callable[[Sequence[int], Sequence[int]], str | None]) -> list[Result]:
+    """One input's results. `text_of(prefix, tokens)` writes their texts."""
+    request, found = answer
 
-    def cut(weights: np.ndarray | None, width: int) -> np.ndarray | None:
-        return None if weights is None else weights[..., :width].copy()
+    def result(rank: int, length: int) -> Result:
+        def own(by_step: Any) -> Any:
+            return jax.tree.map(lambda array: array[rank, :length], by_step)
 
-    results = []
-    for rank, length in enumerate(found.lengths.tolist()):
-        by_step = (found.tokens, found.token_log_probs, found.metrics, found.branches)
-        tokens, log_probs, metrics, branches, own, cross = jax.tree.map(
-            lambda array, at=(rank, slice(length)): array[at], (*by_step, found.attentions, found.cross_attentions)
-        )
-        result = Result(
-            text=text_of(tokens.tolist(), tokenizer),
-            tokens=tokens.tolist(),
+        tokens = own(found.tokens).tolist()
+        return Result(
+            text=text_of(request.prefix, tokens),
+            tokens=tokens,
             score=float(found.scores[rank]),
-            token_log_probs=log_probs.tolist(),
+            token_log_probs=own(found.token_log_probs).tolist(),
             finish_reason=found.finish_reason[rank],
-            metrics=jax.tree.map(np.copy, metrics),
-            attentions=cut(own, len(request.prefix) + length - 1),
-            cross_attentions=cut(cross, len(request.source or ())),
-            branches=None if branches is None else branches.tolist(),
+            metrics=jax.tree.map(np.copy, own(found.metrics)),
+            attentions=_cut(own(found.attentions), len(request.prefix) + length - 1),
+            cross_attentions=_cut(own(found.cross_attentions), request.source_length),
+            branches=None if found.branches is None else own(found.branches).tolist(),
         )
-        results.append(result)
+
+    results = [result(rank, length) for rank, length in enumerate(found.lengths.tolist())]
     if found.live is not None:
-        results += [dataclasses.replace(one, live=True) for one in results_of(found.live, request, tokenizer)]
+        results += [dataclasses.replace(one, live=True) for one in results_of(Answer(request, found.live), text_of)]
     return results

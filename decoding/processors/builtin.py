@@ -1,7 +1,7 @@
 """The processors behind the search options, with transformers' meanings and order."""
 
 import functools
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,8 @@ from jaxtyping import Array, ArrayLike, Bool, Int
 
 from ...configs.search import as_tuple
 from ..plan import Plan
-from .protocol import Context, Processor, Scores, build_processor, chain, completions, stateless, stop_when
+from .protocol import Context, Processor, Scores, build_processor, completions, stateless, stop_when
+from .stages import Stages
 from .stops import ends_sequence
 
 
@@ -22,12 +23,15 @@ def _set(
 
 
 def _penalize(scores: Scores, context: Context) -> Scores:
-    settings, rows, tokens = context.settings, jnp.arange(len(scores))[:, None], context.tokens
+    settings = context.settings
+    tokens = context.tokens
+    rows = jnp.arange(len(scores))[:, None]
     index = jnp.arange(tokens.shape[1])[None]
     real = index < context.length[:, None]
     generated = real & (index >= context.prefix_length[:, None])
     scores = scores.at[rows, settings.bias_token_ids].add(settings.biases)
-    seen, penalty = scores[rows, tokens], settings.repetition_penalty[:, None]
+    seen = scores[rows, tokens]
+    penalty = settings.repetition_penalty[:, None]
     seen = jnp.where(seen < 0, seen * penalty, seen / penalty)
     # A token that is set twice gets one value, and one that is added to twice gets both.
     scores = _set(_set(scores, tokens, real, seen), tokens, generated, seen - settings.presence_penalty[:, None])
@@ -53,7 +57,8 @@ def ban_ngrams(size: int, scores: Scores, context: Context) -> Scores:
 
 
 def ban_words(words: tuple[tuple[int, ...], ...], scores: Scores, context: Context) -> Scores:
-    (last, matches), single = completions(words, context), np.array([[len(word) == 1 for word in words]])
+    last, matches = completions(words, context)
+    single = np.array([[len(word) == 1 for word in words]])
     # As in transformers, a word that is only EOS is no ban: the row could never end.
     only_eos = (context.settings.eos_token_ids[:, None] == last[:, :, None]).any(axis=2) & single
     return _set(scores, last, matches & ~only_eos, -jnp.inf)
@@ -87,19 +92,32 @@ def suppress_first(tokens: tuple[int, ...], forces_bos: bool, scores: Scores, co
     return _set(scores, np.array([tokens]), first[:, None], -jnp.inf)
 
 
-def processor_of(plan: Plan) -> Processor:
-    search, bind = plan.search, functools.partial
-    bos, eos = as_tuple(search.forced_bos_token_id), as_tuple(search.forced_eos_token_id)
-    edits: list[Any] = [
-        plan.has_penalties and penalties,
-        search.no_repeat_ngram_size and bind(ban_ngrams, search.no_repeat_ngram_size),
-        search.bad_words_ids and bind(ban_words, search.bad_words_ids),
-        plan.has_minimum and minimum_length,
-        bos and bind(force_first, bos),
-        eos and bind(force_last, eos),
-        search.suppress_tokens and bind(suppress, search.suppress_tokens),
-        search.begin_suppress_tokens and bind(suppress_first, search.begin_suppress_tokens, bool(bos)),
-    ]
-    stops = [search.stop_sequences and stop_when(bind(ends_sequence, search.stop_sequences)), plan.stop_strings]
-    ours = [*(stateless(edit) for edit in edits if edit), *(rule for rule in stops if rule)]
-    return chain(*ours, *map(build_processor, search.processors))
+def _edits(plan: Plan) -> Iterator[Callable[[Scores, Context], Scores]]:
+    search = plan.search
+    bos = as_tuple(search.forced_bos_token_id)
+    if plan.has_penalties:
+        yield penalties
+    if search.no_repeat_ngram_size:
+        yield functools.partial(ban_ngrams, search.no_repeat_ngram_size)
+    if search.bad_words_ids:
+        yield functools.partial(ban_words, search.bad_words_ids)
+    if plan.has_minimum:
+        yield minimum_length
+    if bos:
+        yield functools.partial(force_first, bos)
+    if plan.forces_eos:
+        yield functools.partial(force_last, as_tuple(search.forced_eos_token_id))
+    if search.suppress_tokens:
+        yield functools.partial(suppress, search.suppress_tokens)
+    if search.begin_suppress_tokens:
+        yield functools.partial(suppress_first, search.begin_suppress_tokens, bool(bos))
+
+
+def stages_of(plan: Plan) -> Stages:
+    """All of a search's processors: ours, and then the user's."""
+    processors: list[Processor] = [stateless(edit) for edit in _edits(plan)]
+    if plan.search.stop_sequences:
+        processors.append(stop_when(functools.partial(ends_sequence, plan.search.stop_sequences)))
+    if plan.stop_strings is not None:
+        processors.append(plan.stop_strings)
+    return Stages.of([*processors, *map(build_processor, plan.search.processors)])

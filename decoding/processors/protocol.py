@@ -23,7 +23,7 @@ class Context(struct.PyTreeNode):
     Attributes:
         tokens: The prefix and then the generated tokens. Only the first `length` are real.
         step: How many tokens the row has generated.
-        live: False for a beam slot that is empty or whose input has finished; its scores are not used.
+        live: False for a row that is empty or whose input has finished; its scores are not used.
         extras: The third value of `tokens_to_scores`, if it returns one.
         metrics: This step's, with `output_metrics`.
     """
@@ -62,12 +62,13 @@ class Processor:
 
     The state's arrays lead with the rows, and follow their beams. A score of -inf bans a token.
     A stop rule also has `stops(tokens, state, context)`: whether each of these next tokens would end its row. It
-    gets the state that `update` has just returned.
+    gets the state that `update` has just returned. See `after_temperature` for `late`.
     """
 
     init: Callable[[Context], Any]
     update: Callable[[Scores, Any, Context], tuple[Scores, Any]]
     stops: Callable[[Int[Array, "#rows count"], Any, Context], Bool[Array, "rows count"]] | None = None
+    late: bool = False
 
 
 def stateless(edit: Callable[[Scores, Context], Scores]) -> Processor:
@@ -75,18 +76,24 @@ def stateless(edit: Callable[[Scores, Context], Scores]) -> Processor:
     return Processor(init=lambda context: (), update=lambda scores, state, context: (edit(scores, context), state))
 
 
-IDENTITY = stateless(lambda scores, context: scores)
+def after_temperature(processor: Processor) -> Processor:
+    """The processor, placed after sampling's temperature and before its filters. It cannot lift an earlier ban.
+
+    Under a strategy that has no temperature, it runs after the other processors.
+    """
+    return dataclasses.replace(build_processor(processor), late=True)
 
 
 def stop_when(ends: Callable[[Int[Array, "#rows count"], Context], Bool[Array, "#rows #count"]]) -> Processor:
     """A stop rule from `ends(next tokens, context)`. A row ends with the token for which it holds."""
-    return dataclasses.replace(IDENTITY, stops=lambda tokens, state, context: ends(tokens, context))
+    unchanged = stateless(lambda scores, context: scores)
+    return dataclasses.replace(unchanged, stops=lambda tokens, state, context: ends(tokens, context))
 
 
 def chain(*processors: Processor) -> Processor:
     """Runs the processors in order. A row stops when any of them says so."""
-    if not processors:
-        return IDENTITY
+    if len({processor.late for processor in processors}) > 1:
+        raise ValueError("a chain runs as one, so it cannot reach across the temperature; list its parts apart")
 
     def update(scores: Scores, states: tuple[Any, ...], context: Context) -> tuple[Scores, tuple[Any, ...]]:
         updated = []
@@ -104,6 +111,7 @@ def chain(*processors: Processor) -> Processor:
         init=lambda context: tuple(processor.init(context) for processor in processors),
         update=update,
         stops=stops if any(processor.stops for processor in processors) else None,
+        late=any(processor.late for processor in processors),
     )
 
 

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-import tokenizers
 from jaxtyping import Array, Bool, Int
 
-from ..vocabulary import token_bytes
+from ..vocabulary import Vocabulary
 from .protocol import Context, Processor, Scores, completions
 
 
@@ -37,7 +36,9 @@ def _token_automaton(strings: Sequence[bytes], spellings: Sequence[bytes]) -> In
     """Twice the state after each token, plus 1 if a string ends within the token."""
     moves, complete = _byte_automaton(strings)
     states = np.repeat(np.arange(len(moves), dtype=np.int16)[None], len(spellings), axis=0)
-    hits, tokens, offset = np.zeros(states.shape, bool), range(len(spellings)), 0
+    hits = np.zeros(states.shape, bool)
+    tokens = range(len(spellings))
+    offset = 0
     while tokens := [token for token in tokens if len(spellings[token]) > offset]:
         states[tokens] = moves[states[tokens], np.array([[spellings[token][offset]] for token in tokens])]
         hits[tokens] |= complete[states[tokens]]
@@ -46,10 +47,10 @@ def _token_automaton(strings: Sequence[bytes], spellings: Sequence[bytes]) -> In
 
 
 @functools.lru_cache(maxsize=16)
-def stop_strings(strings: tuple[str, ...], tokenizer: tokenizers.Tokenizer, vocab_size: int) -> Processor:
-    """`vocab_size` is only a part of the cache's key, since a tokenizer can gain tokens."""
+def stop_strings(strings: tuple[str, ...], vocabulary: Vocabulary) -> Processor:
+    """A stop rule for the token in which any of these strings ends."""
     encoded = [string.encode() for string in strings]
-    table = _token_automaton(encoded, token_bytes(tokenizer))
+    table = _token_automaton(encoded, vocabulary.spellings)
 
     def look_up(state: Array, tokens: Array) -> Array:
         # A model may have more ids than its tokenizer, and they add no text.
@@ -58,7 +59,8 @@ def stop_strings(strings: tuple[str, ...], tokenizer: tokenizers.Tokenizer, voca
 
     def init(context: Context) -> Array:
         # As in transformers, a string may start in the prefix. `update` reads its last token.
-        recent, start = context.last_tokens(max(map(len, encoded)))[:, :-1], jnp.zeros_like(context.step)
+        recent = context.last_tokens(max(map(len, encoded)))[:, :-1]
+        start = jnp.zeros_like(context.step)
         return jax.lax.scan(lambda state, token: (look_up(state, token) // 2, None), start, recent.T)[0]
 
     def update(scores: Scores, state: Array, context: Context) -> tuple[Scores, Array]:

@@ -1,14 +1,35 @@
 """Draws a token a row under temperature, top-k, top-p and min-p, in a few passes over the scores and no sort."""
 
+from typing import Any, NamedTuple
+
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jaxtyping import Array, Bool, Float, Int, Key
 
 from ..processors.protocol import Scores
-from ..settings import Filters
 from ..top_k import grouped, row_sum
 
 Weights = Float[Array, "rows groups group"]
+
+
+class Filters(struct.PyTreeNode):
+    """`Sampling`'s numbers for each row."""
+
+    temperature: Float[Array, " rows"]
+    top_k: Int[Array, " rows"]
+    top_p: Float[Array, " rows"]
+    min_p: Float[Array, " rows"]
+
+
+class _Round(NamedTuple):
+    """Each row's latest token and its weight, each group's mass above that, and whether the row must draw again."""
+
+    turn: Any
+    level: Any
+    token: Any
+    masses: Any
+    pending: Any
 
 
 def _kth_largest(weights: Weights, k: Int[Array, " rows"]) -> Float[Array, " rows"]:
@@ -40,42 +61,42 @@ def draw(
     keys: Key[Array, " rows"],
     live: Bool[Array, " rows"],
 ) -> Int[Array, " rows"]:
-    """`best` is each row's largest score.
+    """A token for each row, of which `best` is the largest score.
 
     Top-p keeps a token if those ranked above it hold less than p. So a token is drawn without that filter, and while
     it fails the test, another is drawn from among those above it. Each round leaves the kept tokens in proportion.
     """
     rows, vocab_size = scores.shape
-    scores, best, greedy = grouped(scores), best[:, :, None], filters.temperature == 0
+    scores = grouped(scores)
+    best = best[:, :, None]
+    greedy = filters.temperature == 0
     _, count, size = scores.shape
     weights = jnp.where(scores == best, 1, jnp.exp((scores - best) / filters.temperature[:, None, None]))
     cut = _kth_largest(weights, jnp.where(live & (filters.top_k < vocab_size), filters.top_k, 0))
     allowed = filters.top_p * row_sum(jnp.where(weights >= cut[:, None, None], weights, 0))
-    ids, inputs = jnp.arange(count * size).reshape(1, count, size), jnp.arange(rows)
+    ids = jnp.arange(count * size).reshape(1, count, size)
+    inputs = jnp.arange(rows)
 
     def above(weights: Array, ids: Array, level: Array, token: Array) -> Array:
         """As in transformers, the later of two equal tokens ranks higher."""
-        level, token = (array.reshape(rows, *[1] * (weights.ndim - 1)) for array in (level, token))
+        level = level.reshape(rows, *[1] * (weights.ndim - 1))
+        token = token.reshape(level.shape)
         return jnp.where((weights > level) | ((weights == level) & (ids > token)), weights, 0)
 
-    def propose(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        turn, level, token, masses, pending = carry
-        uniform = jax.vmap(lambda key: jax.random.uniform(jax.random.fold_in(key, turn), (2,), jnp.float32))(keys)
+    def propose(last: _Round) -> _Round:
+        uniform = jax.vmap(lambda key: jax.random.uniform(jax.random.fold_in(key, last.turn), (2,), jnp.float32))(keys)
         uniform = jnp.where(greedy[:, None], 0, uniform)
-        group = _invert(masses, uniform[:, 0])
-        member = _invert(above(weights[inputs, group], ids[0, group], level, token), uniform[:, 1])
-        level, token = weights[inputs, group, member], jnp.where(pending, group * size + member, token)
+        group = _invert(last.masses, uniform[:, 0])
+        member = _invert(above(weights[inputs, group], ids[0, group], last.level, last.token), uniform[:, 1])
+        level = weights[inputs, group, member]
+        token = jnp.where(last.pending, group * size + member, last.token)
         masses = above(weights, ids, level, token).sum(axis=2)
         total = masses.sum(axis=1)
-        return (
-            turn + 1,
-            level,
-            token,
-            masses,
-            pending & (total >= allowed) & (total > 0) & (filters.top_p < 1) & ~greedy,
-        )
+        fails = (total >= allowed) & (total > 0) & (filters.top_p < 1) & ~greedy
+        return _Round(last.turn + 1, level, token, masses, last.pending & fails)
 
-    floor, none = jnp.maximum(cut, filters.min_p), jnp.full(rows, -1, jnp.int32)
-    start = (jnp.int32(0), floor, none, above(weights, ids, floor, none).sum(axis=2), live)
-    token = jax.lax.while_loop(lambda carry: carry[-1].any(), propose, start)[2]
+    floor = jnp.maximum(cut, filters.min_p)
+    none = jnp.full(rows, -1, jnp.int32)
+    start = _Round(jnp.int32(0), floor, none, above(weights, ids, floor, none).sum(axis=2), live)
+    token = jax.lax.while_loop(lambda last: last.pending.any(), propose, start).token
     return jnp.clip(token, 0, vocab_size - 1)

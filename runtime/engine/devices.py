@@ -1,19 +1,17 @@
 """Finds the whole copies of a model on a mesh. Each decodes its share of the rows, and never waits for another."""
 
-import contextlib
 import dataclasses
 import functools
-import os
-import pathlib
-import resource
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
 import numpy as np
+from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ...layers.models.whole import Model
+from ...decoding.model import Model, ModelSpec
+from ...decoding.partition import Partitioned, map_arrays
 from ...layers.sharding import weight_shardings
 
 _Arguments = ParamSpec("_Arguments")
@@ -22,26 +20,15 @@ _Result = TypeVar("_Result")
 
 @dataclasses.dataclass(frozen=True)
 class Replica:
-    """A model, and the devices that it spans. With no mesh, JAX places the work."""
+    """A model as an argument of compiled programs, and the devices that it spans. With no mesh, JAX places the work."""
 
-    model: Model
+    model: Partitioned
+    spec: ModelSpec
     mesh: Mesh | None = None
 
 
-def device_memory() -> int:
-    """In bytes. On the CPU, the machine's, or less if a container or `ulimit` caps it."""
-    if stats := jax.local_devices()[0].memory_stats():
-        return stats["bytes_limit"]
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    limits += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(pathlib.Path("/sys/fs/cgroup", name).read_text()))
-    return min(limit for limit in limits if limit > 0)
-
-
 def outside_mesh(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """Under a training loop's `jax.set_mesh`, every program would have to span that whole mesh."""
+    """Runs a function outside a training loop's `jax.set_mesh`, under which every program spans that whole mesh."""
 
     @functools.wraps(function)
     def wrapped(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
@@ -60,26 +47,49 @@ def _mesh_of(array: Any) -> Any:
     return getattr(getattr(array, "sharding", None), "mesh", None)
 
 
-def _placed(model: Model, mesh: Mesh) -> Model:
-    """A copy that shares the weights which already lie on the mesh."""
-    model = jax.tree.map(lambda leaf: leaf, model)
-    for variable, sharding in weight_shardings(model, mesh):
-        if any(_mesh_of(leaf) != mesh for leaf in jax.tree.leaves(variable)):
-            variable.set_value(jax.device_put(variable.get_value(), sharding))
+def _modules(model: Any) -> list[nnx.Module]:
+    nodes = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, nnx.Module))
+    return [node for node in nodes if isinstance(node, nnx.Module)]
+
+
+def without_dropout(model: Any) -> Any:
+    """A view of the same weights, whose NNX modules are in evaluation mode."""
+    view = map_arrays(lambda array: array, model)
+    for module in _modules(view):
+        module.eval()
+    return view
+
+
+def _pinned(model: Partitioned) -> Partitioned:
+    """Restoring a checkpoint pins weights to their device, and JAX compiles apart for pinned and unpinned ones."""
+    if all(getattr(array, "committed", False) for array in model.arrays):
+        return model
+    places = [getattr(array, "sharding", jax.local_devices()[0]) for array in model.arrays]
+    return model.replace(arrays=jax.device_put(model.arrays, places))
+
+
+def _placed(view: Any, mesh: Mesh) -> Partitioned:
+    """The view's weights on the mesh. Those that already lie there are shared."""
+    for module in _modules(view):
+        for variable, sharding in weight_shardings(module, mesh):
+            if any(_mesh_of(leaf) != mesh for leaf in jax.tree.leaves(variable)):
+                variable.set_value(jax.device_put(variable.get_value(), sharding))
     whole = NamedSharding(mesh, PartitionSpec())
-    return jax.tree.map(lambda leaf: leaf if _mesh_of(leaf) == mesh else jax.device_put(leaf, whole), model)
+    return jax.tree.map(
+        lambda leaf: leaf if _mesh_of(leaf) == mesh else jax.device_put(leaf, whole), Partitioned.of(view)
+    )
 
 
-def _view(array: Any, mesh: Mesh) -> jax.Array:
+def _on_part(array: Any, mesh: Mesh) -> jax.Array:
     """The array's shards on these devices as a whole array. Nothing is copied."""
     shards = {shard.device: shard.data for shard in array.addressable_shards}
     sharding = NamedSharding(mesh, array.sharding.spec)
     return jax.make_array_from_single_device_arrays(array.shape, sharding, [shards[one] for one in mesh.devices.flat])
 
 
-def _local_meshes(model: Model, mesh: Mesh) -> list[Mesh]:
+def _parts(model: Partitioned, mesh: Mesh) -> list[Mesh]:
     """The mesh, cut along each axis that splits no weight."""
-    used = set(jax.tree.leaves([tuple(leaf.sharding.spec) for leaf in jax.tree.leaves(model)]))
+    used = set(jax.tree.leaves([tuple(array.sharding.spec) for array in model.arrays]))
     parts = [mesh.devices]
     for axis, name in enumerate(mesh.axis_names):
         if name not in used:
@@ -88,15 +98,17 @@ def _local_meshes(model: Model, mesh: Mesh) -> list[Mesh]:
 
 
 def replicas(model: Model, mesh: Mesh | None) -> list[Replica]:
-    """This process's. Weights that lie on a mesh of the same devices stay as they are, and others are placed."""
-    own = next(filter(None, map(_mesh_of, jax.tree.leaves(model))), None)
+    """This process's copies of a model. Weights that lie on a mesh of the same devices stay as they are."""
+    view = without_dropout(model)
+    weights = Partitioned.of(view)
+    own = next(filter(None, map(_mesh_of, weights.arrays)), None)
     if mesh is None or (own is not None and set(own.devices.flat) == set(mesh.devices.flat)):
         mesh = own
     if mesh is None:
-        return [Replica(model)]
-    model = _placed(model, mesh)
-    if any(len({device.process_index for device in part.devices.flat}) > 1 for part in _local_meshes(model, mesh)):
+        return [Replica(_pinned(weights), model.spec)]
+    weights = _placed(view, mesh)
+    if any(len({device.process_index for device in part.devices.flat}) > 1 for part in _parts(weights, mesh)):
         # Processes decode apart, so each needs all the weights.
-        model = jax.device_put(model, NamedSharding(mesh, PartitionSpec()))
-    local = [part for part in _local_meshes(model, mesh) if part.local_devices]
-    return [Replica(jax.tree.map(functools.partial(_view, mesh=part), model), part) for part in local]
+        weights = jax.device_put(weights, NamedSharding(mesh, PartitionSpec()))
+    local = [part for part in _parts(weights, mesh) if part.local_devices]
+    return [Replica(jax.tree.map(functools.partial(_on_part, mesh=part), weights), model.spec, part) for part in local]

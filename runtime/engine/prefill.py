@@ -5,76 +5,90 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array, Int
 
 from ...decoding import cache as caches
+from ...decoding.model import Capacity, Source
+from ...decoding.partition import Partitioned
 from ...decoding.prefixes import pad_prefixes
 from ...decoding.settings import Settings
-from ...layers.models.whole import EncoderDecoder, Model
 from ...layers.sharding import by_heads
 from .devices import Replica
-from .shapes import Request, Shape
+from .requests import Request
+from .shapes import Shape
 
 
 class Staged(NamedTuple):
-    """The arguments of `loop.init`."""
+    """Some prefilled inputs, as the arguments of `loop.init`."""
 
     cache: Any
-    prefix: Int[Array, "batch width"]
-    lengths: Int[Array, " batch"]
+    prefix: Any
+    lengths: Any
     settings: Settings
-    limit: Int[Array, " batch"]
+    limit: Any
 
 
-# A request's index, and its row among some staged inputs.
-Ready = tuple[int, Staged, np.int32]
+class Ready(NamedTuple):
+    """A request, and its row among some staged inputs."""
+
+    request: Request
+    staged: Staged
+    row: np.int32
 
 
-@functools.partial(jax.jit, static_argnames=("steps", "source_width", "mesh"))
+@functools.partial(jax.jit, static_argnames=("capacity", "mesh"))
 def _prefill(
-    model: Model,
-    prefix: Array,
-    lengths: Array,
+    model: Partitioned,
+    prefix: Any,
+    lengths: Any,
     settings: Settings,
-    source: Any,
-    steps: int,
-    source_width: int,
+    source: Source | None,
+    capacity: Capacity,
     mesh: Mesh | None,
 ) -> Staged:
-    capacity = prefix.shape[1] - 1
-    sizes = {"max_sequence_length": capacity + steps, "prompt_capacity": capacity}
-    cache = model.prefill_states(prefix[:, :-1], lengths=lengths - 1, **sizes, **source)
-    if isinstance(model, EncoderDecoder):
-        # The source is encoded at its own width, and only then widened to the slots'. Segment 0 is padding.
-        data = jnp.zeros((len(prefix), source_width, model.config.decoder.dim))
-        wide = jax.eval_shape(lambda: model.decoder.init_states(len(prefix), cross_attention_data=data, **sizes))
-        cache = jax.tree.map(_widened, cache, wide)
+    cache = model.whole().prefill_cache(prefix[:, :-1], lengths - 1, source, capacity)
     limit = caches.room(cache, settings.limit(lengths), lengths - 1)
     return by_heads(Staged(cache, prefix, lengths, settings, limit), mesh)
 
 
-def _widened(array: Array, like: jax.ShapeDtypeStruct) -> Array:
-    return jnp.pad(array, [(0, wanted - size) for size, wanted in zip(array.shape, like.shape, strict=True)])
+def _source(shape: Shape, requests: Sequence[Request]) -> Source | None:
+    first = requests[0].source
+    if first is None:
+        return None
+    lengths = np.array([request.source_length for request in requests], np.int32)
+    width = shape.encoder_width(int(lengths.max()))
+    values = np.zeros((len(requests), width, *first.shape[1:]), first.dtype)
+    biases = None if shape.bias_shape is None else np.zeros((len(requests), *shape.bias_shape, width), np.float32)
+    for row, request in enumerate(requests):
+        values[row, : lengths[row]] = request.source
+        if biases is not None and request.biases is not None:
+            steps = None if request.biases.shape[1] == 1 else request.biases.shape[1]
+            biases[row, :, :steps, : lengths[row]] = request.biases
+    return Source(values, lengths, biases)
 
 
-def stage(replica: Replica, steps: int, shape: Shape, requests: Sequence[Request]) -> Staged:
-    """The last request is repeated to fill `shape.staged` rows."""
-    batch, source = [*requests, *[requests[-1]] * (shape.staged - len(requests))], {}
-    if isinstance(replica.model, EncoderDecoder):
-        sources = [request.source or [] for request in batch]
-        ids, lengths = pad_prefixes(sources, width=shape.encoder_width(max(map(len, sources))))
-        source = {"source_ids": ids, "source_lengths": lengths}
-    prefix, lengths = pad_prefixes([request.prefix for request in batch], width=shape.prompt + 1)
+def _arguments(replica: Replica, shape: Shape, requests: Sequence[Request]) -> tuple[Any, ...]:
+    """Those of `_prefill`. The last request is repeated to fill `shape.staged` rows."""
+    batch = [*requests, *[requests[-1]] * (shape.staged - len(requests))]
+    prefix, lengths = pad_prefixes([request.prefix for request in batch], width=shape.capacity.prompt + 1)
     settings = jax.tree.map(lambda *rows: np.concatenate(rows), *(request.settings for request in batch))
-    return _prefill(replica.model, prefix, lengths, settings, source, steps, shape.source, replica.mesh)
+    return replica.model, prefix, lengths, settings, _source(shape, batch), shape.capacity, replica.mesh
 
 
-def prefilled(replica: Replica, steps: int, shape: Shape, requests: Sequence[Request]) -> Iterator[Ready]:
-    """Prefills a few more requests whenever it runs out."""
+def stage(replica: Replica, shape: Shape, requests: Sequence[Request]) -> Staged:
+    """Prefills at most `shape.staged` requests."""
+    return _prefill(*_arguments(replica, shape, requests))
+
+
+def outline(replica: Replica, shape: Shape, requests: Sequence[Request]) -> Staged:
+    """The shapes of what `stage` would give for the first of these requests. The real call reuses the trace."""
+    return _prefill.eval_shape(*_arguments(replica, shape, requests[: shape.staged]))
+
+
+def prefilled(replica: Replica, shape: Shape, requests: Sequence[Request]) -> Iterator[Ready]:
+    """Each request in turn. It prefills a few more whenever it runs out."""
     for start in range(0, len(requests), shape.staged):
-        real = requests[start : start + shape.staged]
-        staged = stage(replica, steps, shape, real)
-        yield from ((request.index, staged, np.int32(row)) for row, request in enumerate(real))
+        some = requests[start : start + shape.staged]
+        staged = stage(replica, shape, some)
+        yield from (Ready(request, staged, np.int32(row)) for row, request in enumerate(some))

@@ -1,61 +1,62 @@
-"""Decodes any number of requests in fixed slots, refilling each slot as its row finishes."""
+"""Decodes any number of requests in fixed slots, refilling each slot as its search finishes."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent import futures
 
-import jax
-
-from ...decoding.hypotheses import Hypotheses
 from ...decoding.plan import Plan
+from ...layers.kernels import platform
 from .devices import Replica
+from .lane import Answer, Lane
+from .memory import fitted
 from .prefill import prefilled
-from .shapes import Request, groups
-from .slots import Slots
+from .requests import Request
+from .shapes import groups
 
 # How many requests are read ahead and sorted by length.
 LOOK_AHEAD = 4096
-Finished = Iterator[tuple[int, Hypotheses]]
 
 
-def _streams(replica: Replica, plan: Plan, requests: list[Request], slots: int | None, lanes: int) -> Iterator[Slots]:
-    """Further slots whenever they are asked for and requests are waiting. Those of one group share its queue."""
-    for shape, group in groups(replica.model.config.decoder, plan, requests, slots, lanes):
-        waiting, running = prefilled(replica, plan.steps, shape, group), None
+def lanes_for(replica: Replica, plan: Plan, requests: list[Request], slots: int | None, threads: int) -> Iterator[Lane]:
+    """A further lane whenever one is asked for and requests are waiting. Those of one group share its queue."""
+    for shape, group in groups(plan, requests, slots, threads):
+        shape = fitted(replica, plan, shape, group, may_shrink=slots is None)
+        waiting = prefilled(replica, shape, group)
+        lane = None
         for first in waiting:
-            yield (running := Slots(replica, plan, shape.slots, first, waiting, running))
+            lane = Lane(replica, plan, shape.slots, first, waiting, partner=lane)
+            yield lane
 
 
-def _run(lanes: Sequence[Iterator[Slots]]) -> Finished:
-    """Keeps one set of slots running in each lane. XLA overlaps programs only when different threads launch them."""
+def _run(supplies: Sequence[Iterator[Lane]], threads: int) -> Iterator[Answer]:
+    """Keeps `threads` lanes of each supply running. XLA overlaps programs only when different threads launch them."""
     running = {}
-    with futures.ThreadPoolExecutor(len(lanes)) as pool:
+    with futures.ThreadPoolExecutor(len(supplies) * threads) as pool:
 
-        def launch(lane: Iterator[Slots], stream: Slots | None) -> None:
-            while stream is not None and not stream.refill():
-                stream = next(lane, None)
-            if stream is not None:
-                running[pool.submit(stream.advance)] = lane, stream
+        def launch(supply: Iterator[Lane], lane: Lane | None) -> None:
+            while lane is not None and not lane.refill():
+                lane = next(supply, None)
+            if lane is not None:
+                running[pool.submit(lane.advance)] = supply, lane
 
-        for lane in lanes:
-            launch(lane, next(lane, None))
+        for _ in range(threads):
+            for supply in supplies:
+                launch(supply, next(supply, None))
         while running:
             for future in futures.wait(running, return_when=futures.FIRST_COMPLETED).done:
-                finished = future.result()
+                answers = future.result()
                 launch(*running.pop(future))
-                yield from finished
+                yield from answers
 
 
-def decode(replicas: Sequence[Replica], plan: Plan, requests: Iterable[Request], slots: int | None) -> Finished:
-    """Each request's index and its row of hypotheses, as they finish."""
+def decode(replicas: Sequence[Replica], plan: Plan, requests: Iterable[Request], slots: int | None) -> Iterator[Answer]:
+    """Each request's answer, as they finish."""
     if slots is not None and (not isinstance(slots, int) or slots < 1):
         raise ValueError(f"slots must be an integer of at least 1, got {slots!r}")
-    # A step's small operations use one CPU core, so a second stream fills the gaps.
-    lanes = 2 if slots is None and jax.default_backend() == "cpu" and replicas[0].mesh is None else 1
+    threads = platform.current().streams if slots is None and replicas[0].mesh is None else 1
     requests = iter(requests)
-    while window := sorted(itertools.islice(requests, LOOK_AHEAD), key=lambda request: -request.length):
+    while ahead := sorted(itertools.islice(requests, LOOK_AHEAD), key=lambda request: -request.length):
         # Dealt in turn, so the shares are alike, and the same on every call.
-        shares = [window[index :: len(replicas)] for index in range(len(replicas))]
-        yield from _run(
-            [_streams(one, plan, share, slots, lanes) for one, share in zip(replicas, shares, strict=True)] * lanes
-        )
+        shares = [ahead[index :: len(replicas)] for index in range(len(replicas))]
+        pairs = zip(replicas, shares, strict=True)
+        yield from _run([lanes_for(replica, plan, share, slots, threads) for replica, share in pairs], threads)

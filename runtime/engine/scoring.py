@@ -3,84 +3,102 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from concurrent import futures
+from typing import NamedTuple
 
 import numpy as np
 
 from ...decoding.forced import forced_log_probs
+from ...decoding.model import Capacity
 from ...decoding.prefixes import pad_prefixes
-from ...layers.models.whole import decoder_of
 from .devices import Replica
 from .prefill import stage
-from .shapes import Request, Shape, bucket
+from .requests import Request
+from .shapes import Shape, bias_shape_of, bucket, capacity_of
 
 # The most continuations, and about the most tokens, that are in a cache at once.
-_ROWS, _TOKENS = 32, 4096
+_ROWS = 32
+_TOKENS = 4096
+# Prefill computes the padding too, so it is given only a few rows.
+_INPUTS = 8
 
 
-def _sizes(request: Request, continuations: Sequence[list[int]]) -> tuple[int, int, int, int]:
-    """The source's and the prompt's width, the steps, and how many continuations go together."""
-    prompt, steps = len(request.prefix) - 1, bucket(max(map(len, continuations)), 8)
-    source = 0 if request.source is None else bucket(len(request.source), 32)
-    return (
-        source,
-        prompt and bucket(prompt, 32),
-        steps,
-        min(bucket(len(continuations)), _ROWS, max(1, _TOKENS // steps)),
-    )
+class Task(NamedTuple):
+    """A request, the continuations to score after its prefix, and their places among all those of its input."""
+
+    request: Request
+    continuations: list[list[int]]
+    ranks: list[int]
+
+    @property
+    def longest(self) -> int:
+        return max(map(len, self.continuations))
 
 
-def log_probs(
-    replicas: Sequence[Replica], requests: Sequence[Request], continuations: Sequence[Sequence[list[int]]]
-) -> Iterator[tuple[int, list[list[float]]]]:
-    """Each request's index, and the log-probs of its continuations' tokens."""
+class _Sizes(NamedTuple):
+    """Tasks that agree in these share a program. `count` continuations of each are scored together."""
 
-    def run(replica: Replica, batch: tuple[Shape, list[Request], int, int]) -> list[tuple[int, list[list[float]]]]:
-        shape, some, count, steps = batch
-        found = _score_batch(replica, shape, some, [continuations[one.index] for one in some], count, steps)
-        return list(zip((request.index for request in some), found, strict=True))
+    source: int
+    prompt: int
+    steps: int
+    count: int
 
-    batches = _batches(requests, continuations)
+
+class _Batch(NamedTuple):
+    shape: Shape
+    count: int
+    tasks: list[Task]
+
+
+def _sizes(task: Task) -> _Sizes:
+    capacity = capacity_of([task.request], bucket(task.longest, 8), narrowest_source=32)
+    count = min(bucket(len(task.continuations)), _ROWS, max(1, _TOKENS // capacity.steps))
+    return _Sizes(capacity.source, capacity.prompt, capacity.steps, count)
+
+
+def _batches(tasks: Sequence[Task]) -> Iterator[_Batch]:
+    # Neighbours in this order have continuations of like lengths, and a batch takes as long as its longest.
+    tasks = sorted(tasks, key=lambda task: (_sizes(task), task.longest))
+    for sizes, alike in itertools.groupby(tasks, _sizes):
+        group = list(alike)
+        tokens = sizes.source + sizes.prompt + sizes.count * sizes.steps
+        size = max(1, min(_ROWS // sizes.count, _TOKENS // tokens, bucket(len(group)), _INPUTS))
+        capacity = Capacity(source=sizes.source, prompt=sizes.prompt, steps=sizes.steps)
+        biases = bias_shape_of([task.request for task in group], capacity)
+        shape = Shape(slots=size, staged=size, capacity=capacity, bias_shape=biases)
+        for start in range(0, len(group), size):
+            yield _Batch(shape, sizes.count, group[start : start + size])
+
+
+def _score_batch(replica: Replica, batch: _Batch) -> list[tuple[Task, list[list[float]]]]:
+    staged = stage(replica, batch.shape, [task.request for task in batch.tasks])
+    steps = batch.shape.capacity.steps
+    wanted = [task.continuations for task in batch.tasks]
+    longest_first = [np.argsort([-len(row) for row in rows], kind="stable").tolist() for rows in wanted]
+    found: list[list[list[float]]] = [[[] for _ in rows] for rows in wanted]
+    for start in range(0, max(map(len, wanted)), batch.count):
+        ranks = {
+            (row, column): rank
+            for row, order in enumerate(longest_first)
+            for column, rank in enumerate(order[start : start + batch.count])
+        }
+        grid = itertools.product(range(batch.shape.staged), range(batch.count))
+        tokens, counts = pad_prefixes([wanted[at[0]][ranks[at]] if at in ranks else [] for at in grid], width=steps)
+        tokens = tokens.reshape(-1, batch.count, steps)
+        counts = counts.reshape(-1, batch.count)
+        scored = forced_log_probs(
+            replica.model, staged.cache, staged.prefix, staged.lengths, tokens, counts, staged.limit
+        )
+        scored = np.asarray(scored)
+        for (row, column), rank in ranks.items():
+            found[row][rank] = scored[row, column, : counts[row, column]].tolist()
+    return list(zip(batch.tasks, found, strict=True))
+
+
+def log_probs(replicas: Sequence[Replica], tasks: Sequence[Task]) -> Iterator[tuple[Task, list[list[float]]]]:
+    """Each task, with the log-probs of its continuations' tokens."""
+    batches = _batches(tasks)
     with futures.ThreadPoolExecutor(len(replicas)) as pool:
         # JAX's context managers do not reach other threads.
         each = pool.map if len(replicas) > 1 else map
         while turn := list(itertools.islice(batches, len(replicas))):
-            yield from itertools.chain.from_iterable(each(run, replicas, turn))
-
-
-def _batches(
-    requests: Sequence[Request], continuations: Sequence[Sequence[list[int]]]
-) -> Iterator[tuple[Shape, list[Request], int, int]]:
-    sizes = {request.index: _sizes(request, continuations[request.index]) for request in requests}
-    # Neighbours in this order have continuations of like lengths, and a batch takes as long as its longest.
-    requests = sorted(requests, key=lambda one: (sizes[one.index], max(map(len, continuations[one.index]))))
-    for (source, prompt, steps, count), alike in itertools.groupby(requests, lambda request: sizes[request.index]):
-        group = list(alike)
-        # Prefill computes the padding too, so it is given only a few rows.
-        batch = max(1, min(_ROWS // count, _TOKENS // (source + prompt + count * steps), bucket(len(group)), 8))
-        shape = Shape(slots=batch, staged=batch, source=source, prompt=prompt, many=False)
-        for start in range(0, len(group), batch):
-            yield shape, group[start : start + batch], count, steps
-
-
-def _score_batch(
-    replica: Replica,
-    shape: Shape,
-    requests: Sequence[Request],
-    wanted: list[Sequence[list[int]]],
-    count: int,
-    steps: int,
-) -> list[list[list[float]]]:
-    cache, prefix, lengths, _, room = stage(replica, steps, shape, requests)
-    orders = [sorted(range(len(rows)), key=lambda rank, rows=rows: -len(rows[rank])) for rows in wanted]
-    found: list[list[list[float]]] = [[[] for _ in rows] for rows in wanted]
-    for start in range(0, max(map(len, wanted)), count):
-        places = {
-            (row, at): rank for row, order in enumerate(orders) for at, rank in enumerate(order[start : start + count])
-        }
-        grid = itertools.product(range(shape.staged), range(count))
-        tokens, counts = pad_prefixes([wanted[p[0]][places[p]] if p in places else [] for p in grid], width=steps)
-        tokens, counts = tokens.reshape(-1, count, steps), counts.reshape(-1, count)
-        scored = np.asarray(forced_log_probs(decoder_of(replica.model), cache, prefix, lengths, tokens, counts, room))
-        for place, rank in places.items():
-            found[place[0]][rank] = scored[place][: counts[place]].tolist()
-    return found
+            yield from itertools.chain.from_iterable(each(_score_batch, replicas, turn))

@@ -1,26 +1,23 @@
 """Decodes a fixed set of examples with whatever weights it is given, and scores the outputs."""
 
+import dataclasses
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import jax
-import tokenizers
-from jax.sharding import Mesh
+from ...configs.search import Search
+from ...decoding.model import ModelSpec
+from ..engine.devices import check_mesh, outside_mesh
+from ..models.stacks import as_model
+from ..pipeline import Call, Job, Pipeline
+from ..text.inputs import Input, as_batch, inputs_of
+from ..text.tokenizer import LazyTokenizer
+from .metrics import Metric, build_metric, check_metrics
+from .processes import from_all, whole_set
+from .texts import Texts
 
-from ...configs.search import Search, as_tuple
-from ...decoding.plan import Plan
-from ...decoding.prefixes import token_list
-from ...layers.models.whole import Model, check_model
-from ..engine import scheduler
-from ..engine.devices import check_mesh, outside_mesh, replicas
-from ..engine.shapes import Request
-from ..planner import Planner, whole_tokenizer
-from ..progress import with_progress
-from ..results import text_of
-from ..text.inputs import as_batch
-from .metrics import Metric, build_metric, check_metric
-from .processes import from_all
+# An evaluation keeps only texts.
+_UNUSED_OUTPUTS = ("output_metrics", "output_attentions", "return_live")
 
 
 class Evaluation(dict[str, float]):
@@ -41,17 +38,25 @@ class Evaluation(dict[str, float]):
 
 
 class _Prepared(NamedTuple):
-    """`requests` are this process's, and `size` counts every process's examples."""
+    """What the first call works out. The job has this process's requests, and `size` counts every process's examples."""
 
+    spec: ModelSpec
     config: Search
-    plan: Plan
-    requests: list[Request]
+    pipeline: Pipeline
+    job: Job
     size: int
+    texts: Texts
     metrics: list[Metric]
 
 
+class _Output(NamedTuple):
+    example: int
+    texts: list[str]
+    finish_reason: str
+
+
 class Evaluator:
-    """Call it with a model at any training step. Only the first call tokenises and compiles.
+    """Call it with any model that `Generator` takes, at any training step. Only the first call tokenises and compiles.
 
     Args:
         tokenizer: Without one, sources and references are token ids, and the texts compared are ids joined by spaces.
@@ -60,145 +65,136 @@ class Evaluator:
         references: For each source, a text, a list of token ids, or a list of several.
         metrics: "bleu", "chrf", "rouge", "exact_match", or `function(hypotheses, references)`, which returns a number
             or a dict of them.
+        bleu_tokenizer: "13a", "intl", "zh", "char" or "none". By default, it suits the references' script.
         defaults: As for `Generator`, like the other arguments. Unless they or the search say otherwise, EOS is the
             token with which the tokenizer closes a text.
+
+    >>> evaluate = Evaluator(tokenizer, sources, references, num_beams=4)
+    >>> evaluate(model)["bleu"]
     """
 
     def __init__(
         self,
-        tokenizer: tokenizers.Tokenizer | None,
-        sources: Iterable[Any],
-        references: Iterable[Any],
-        config: Search | None = None,
+        tokenizer: Any,
+        sources: Any,
+        references: Any,
+        config: Any = None,
         *,
-        metrics: str | Sequence[str | Callable[..., Any]] = ("bleu",),
+        metrics: Any = ("bleu",),
+        bleu_tokenizer: str | None = None,
         defaults: Mapping[str, Any] | None = None,
         tokenizer_config: Mapping[str, Any] | None = None,
-        mesh: Mesh | None = None,
-        decoder_prefix: str | Sequence[int] | None = None,
-        truncate: bool = False,
-        seed: int | None = None,
-        slots: int | None = None,
-        progress: bool | None = None,
+        mesh: Any = None,
+        decoder_prefix: Any = None,
+        cross_attention_data: Any = None,
+        cross_attention_logit_biases: Any = None,
         **options: Any,
     ) -> None:
-        self._tokenizer, self._mesh, self._slots, self._progress = whole_tokenizer(tokenizer), mesh, slots, progress
-        self._examples = _plain(as_batch(sources)), _plain(as_batch(references))
-        if len(self._examples[0]) != len(self._examples[1]):
-            raise ValueError(f"there are {len(self._examples[0])} sources and {len(self._examples[1])} references")
-        self._wanted = [metrics] if isinstance(metrics, str) or callable(metrics) else list(metrics)
-        for metric in self._wanted:
-            check_metric(metric)
+        sources = as_batch(sources)
+        prefixes = [decoder_prefix] * len(sources)
+        self._inputs = inputs_of(sources, prefixes, cross_attention_data, cross_attention_logit_biases)
+        self._references = as_batch(references)
+        if len(sources) != len(self._references):
+            raise ValueError(f"there are {len(sources)} sources and {len(self._references)} references")
+        self._metrics = [metrics] if isinstance(metrics, str) or callable(metrics) else list(metrics)
+        self._bleu_tokenizer = bleu_tokenizer
+        check_metrics(self._metrics, bleu_tokenizer)
         check_mesh(mesh)
-        self._defaults = _closing_token(self._tokenizer) | dict(defaults or {})
-        self._tokenizer_config, self._config, self._options = dict(tokenizer_config or {}), config, options
-        self._prefix, self._truncate, self._seed = decoder_prefix, truncate, seed
-        self._prepared: dict[Any, _Prepared] = {}
+        self._pipeline = Pipeline(
+            tokenizer=LazyTokenizer(tokenizer).under(tokenizer_config or {}),
+            defaults={name: value for name, value in (defaults or {}).items() if name not in _UNUSED_OUTPUTS},
+            mesh=mesh,
+            call=Call.of(config, **options),
+        )
+        self._prepared: _Prepared | None = None
 
     @outside_mesh
-    def __call__(self, model: Model) -> Evaluation:
-        check_model(model)
+    def __call__(self, model: Any) -> Evaluation:
         start = time.perf_counter()
-        if model.config not in self._prepared:
-            self._prepared = {model.config: self._prepare(model)}
-        config, plan, requests, size, metrics = self._prepared[model.config]
-        ranked, reasons = [[""]] * size, [""] * size
-        for index, several, reason in self._decode(model, config, plan, requests):
-            ranked[index], reasons[index] = several, reason
-        texts = [several[0] for several in ranked]
-        found = Evaluation(examples=len(texts), cut=reasons.count("length") + reasons.count("context"))
-        found["failed"] = reasons.count("dead_end") + reasons.count("nan")
-        found.signatures, found.hypotheses, found.finish_reasons, found.config = {}, texts, reasons, config
-        found.n_best = ranked
-        for figures, signatures in (metric(texts) for metric in metrics):
-            if taken := figures.keys() & {*found, "seconds"}:
-                raise ValueError(
-                    f"two figures are named {min(taken)!r}; have your metric return a dict of its own names"
-                )
-            found.update(figures)
-            found.signatures |= signatures
+        spec = as_model(model).spec
+        if self._prepared is None or self._prepared.spec != spec:
+            self._prepared = self._prepare(spec)
+        found = _evaluation(self._prepared, _outputs(self._prepared, model))
         found["seconds"] = time.perf_counter() - start
         return found
 
-    def _prepare(self, model: Model) -> _Prepared:
+    def _prepare(self, spec: ModelSpec) -> _Prepared:
         """Every process checks all the examples, so a bad one stops them all."""
-        sources, references, mine = _whole_set(*self._examples)
-        planner = Planner(model.config, self._tokenizer, self._defaults, self._tokenizer_config)
-        [config], prefixes = planner.configs(self._config, self._options, 1), [self._prefix] * len(sources)
-        if config.output_metrics or config.output_attentions or getattr(config, "return_live", False):
+        examples, mine = whole_set(list(zip(self._inputs, self._references, strict=True)))
+        if not examples:
+            raise ValueError("there are no examples to evaluate")
+        inputs = [Input(*given) for given, _ in examples]
+        pipeline = _ending_as_texts_do(self._pipeline)
+        [config] = pipeline.configs(spec, 1)
+        if any(getattr(config, name, False) for name in _UNUSED_OUTPUTS):
             raise ValueError("an evaluation keeps only texts; for metrics, attentions or live beams, use Generator")
-        blank = {index for index, source in enumerate(sources) if source is None}
-        stand_ins = [[0] if source is None else source for source in sources]
-        plan, requests = planner.searches(
-            stand_ins, self._config, self._options, prefixes, self._truncate, self._seed, None
-        )
-        texts = [
-            [self._text(one, config, f"reference {index}") for one in as_batch(given) or [[]]]
-            for index, given in enumerate(references)
+        job = pipeline.prepare(spec, [None if given.item is None else given for given in inputs])
+        prefixes = {request.index: request.prefix for request in job.requests}
+        references = [as_batch(given) or [[]] for _, given in examples]
+        texts = Texts.of(pipeline, config, references)
+        wanted = [
+            [texts.reference(index, prefixes.get(index, []), one) for one in several]
+            for index, several in enumerate(references)
         ]
-        as_given = texts if any(len(several) > 1 for several in texts) else [text for [text] in texts]
-        requests = [request for request in requests[mine] if request.index not in blank]
+        as_given = wanted if any(len(several) > 1 for several in wanted) else [text for [text] in wanted]
         return _Prepared(
-            config, plan, requests, len(sources), [build_metric(metric, texts, as_given) for metric in self._wanted]
+            spec=spec,
+            config=config,
+            pipeline=pipeline,
+            job=Job(job.plan, [request for request in job.requests if request.index in mine]),
+            size=len(examples),
+            texts=texts,
+            metrics=[build_metric(metric, wanted, as_given, self._bleu_tokenizer) for metric in self._metrics],
         )
 
-    def _text(self, item: Any, config: Search, name: str) -> str:
-        if isinstance(item, str):
-            return item
-        tokens = token_list(item, name)
-        tokens = tokens[:-1] if tokens and tokens[-1] in as_tuple(config.eos_token_id) else tokens
-        return " ".join(map(str, tokens)) if self._tokenizer is None else text_of(tokens, self._tokenizer) or ""
 
-    def _decode(
-        self, model: Model, config: Search, plan: Plan, requests: list[Request]
-    ) -> list[tuple[int, list[str], str]]:
-        """The index, texts and finish reason of every process's examples."""
-        copies, rows = replicas(_for_evaluation(model), self._mesh), []
-        try:
-            finished = scheduler.decode(copies, plan, requests, self._slots)
-            for index, found in with_progress(finished, len(requests), self._progress):
-                outputs = zip(found.tokens, found.lengths, strict=True)
-                texts = [self._text(tokens[:length], config, "an output") for tokens, length in outputs]
-                rows.append((index, texts, found.finish_reason[0]))
-        except Exception as error:
-            from_all(repr(error))  # The others would wait for ever.
-            raise
-        shares = from_all(rows)
-        for process, share in enumerate(shares):
-            if isinstance(share, str):
-                raise RuntimeError(f"evaluation failed in process {process}: {share}")
-        return [tuple(row) for share in shares for row in share]
+def _ending_as_texts_do(pipeline: Pipeline) -> Pipeline:
+    """The pipeline with the tokenizer's closing token, if it has one, as the default EOS."""
+    vocabulary = pipeline.tokenizer.vocabulary
+    frame = None if vocabulary is None else vocabulary.frame()
+    if frame is None or not frame.closing:
+        return pipeline
+    return dataclasses.replace(pipeline, defaults={"eos_token_id": frame.closing[-1], **pipeline.defaults})
 
 
-def _plain(value: Any) -> Any:
-    """Arrays as lists, which can be compared and sent."""
-    if isinstance(value, list | tuple | range):
-        return [_plain(item) for item in value]
-    return value.tolist() if hasattr(value, "tolist") else value
+def _outputs(prepared: _Prepared, model: Any) -> list[_Output]:
+    """Those of every process's examples."""
+    own = []
+    try:
+        for request, found in prepared.pipeline.run(model, prepared.job):
+            rows = [tokens[:length].tolist() for tokens, length in zip(found.tokens, found.lengths, strict=True)]
+            texts = [prepared.texts.of_ids(request.prefix, row) for row in rows]
+            own.append(_Output(request.index, texts, found.finish_reason[0]))
+    except Exception as error:
+        from_all(repr(error))  # The others would wait for ever.
+        raise
+    shares = from_all(own)
+    for process, share in enumerate(shares):
+        if isinstance(share, str):
+            raise RuntimeError(f"evaluation failed in process {process}: {share}")
+    return [_Output(*output) for share in shares for output in share]
 
 
-def _closing_token(tokenizer: tokenizers.Tokenizer | None) -> dict[str, int]:
-    encoding = None if tokenizer is None else tokenizer.encode("a")
-    closed = encoding is not None and len(encoding.ids) > 1 and encoding.special_tokens_mask[-1]
-    return {"eos_token_id": encoding.ids[-1]} if encoding and closed else {}
-
-
-def _whole_set(sources: list[Any], references: list[Any]) -> tuple[list[Any], list[Any], slice]:
-    """All the processes' examples, and the ones that this process decodes."""
-    shards, process = from_all([sources, references]), jax.process_index()
-    mine = slice(process, None, len(shards))
-    if any(shard != shards[0] for shard in shards):
-        start = sum(len(shard[0]) for shard in shards[:process])
-        mine = slice(start, start + len(sources))
-        sources, references = ([item for shard in shards for item in shard[side]] for side in (0, 1))
-    if not sources:
-        raise ValueError("there are no examples to evaluate")
-    return sources, references, mine
-
-
-def _for_evaluation(model: Model) -> Model:
-    """A view of the same weights, with the dropout of users' own layers off."""
-    # Restoring a checkpoint pins weights to their device, and JAX compiles apart for pinned and unpinned ones.
-    view = jax.tree.map(lambda leaf: jax.device_put(leaf, getattr(leaf, "sharding", jax.local_devices()[0])), model)
-    view.eval()
-    return view
+def _evaluation(prepared: _Prepared, outputs: list[_Output]) -> Evaluation:
+    n_best = [[""] for _ in range(prepared.size)]
+    reasons = [""] * prepared.size
+    for output in outputs:
+        n_best[output.example] = output.texts
+        reasons[output.example] = output.finish_reason
+    found = Evaluation(
+        examples=prepared.size,
+        cut=reasons.count("length") + reasons.count("context"),
+        failed=reasons.count("dead_end") + reasons.count("nan"),
+    )
+    found.config = prepared.config
+    found.n_best = n_best
+    found.hypotheses = [texts[0] for texts in n_best]
+    found.finish_reasons = reasons
+    found.signatures = {}
+    for metric in prepared.metrics:
+        figures, signatures = metric(found.hypotheses)
+        if taken := figures.keys() & {*found, "seconds"}:
+            raise ValueError(f"two figures are named {min(taken)!r}; have your metric return a dict of its own names")
+        found.update(figures)
+        found.signatures |= signatures
+    return found

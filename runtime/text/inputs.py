@@ -1,144 +1,268 @@
-"""From a caller's text, ids or messages to checked token ids."""
+"""From a caller's texts, ids, messages or features to checked token ids and arrays."""
 
 import dataclasses
 import numbers
-from collections.abc import Iterable, Iterator, Mapping, Sized
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-import tokenizers
+import jax.numpy as jnp
+import numpy as np
 
-from ...configs.masks import PrefixLM
-from ...configs.models import EncoderDecoderConfig, ModelConfig, StackConfig
 from ...configs.search import Search
-from ...decoding.plan import most_steps
+from ...decoding.model import ModelSpec, SourceSpec
+from ...decoding.planning import most_steps
 from ...decoding.prefixes import token_list
-from ..cli.text_files import LONGEST_TEXT
+from ...decoding.vocabulary import Frame, Vocabulary
+from ..errors import TooLong, about_input
 from . import chat
+from .joins import Prompt, continued, shared_length
+from .limits import check_text
+from .tokenizer import CallTokenizer, TextOptions
 
-WINDOW, _WINDOW_CHARACTERS = 256, 2**16
+
+class Input(NamedTuple):
+    """One input as the caller gave it, with what goes with it."""
+
+    item: Any
+    decoder_prefix: Any = None
+    cross_attention_data: Any = None
+    cross_attention_logit_biases: Any = None
+
+
+class Reading(NamedTuple):
+    """An input as the model takes it: ids or features as its source, if it has one, and the decoder's prefix."""
+
+    source: np.ndarray | None
+    prefix: Prompt
+
+
+class Continuation(NamedTuple):
+    """Tokens to score, the ids that they follow, and the text that they stand for if it was given as one."""
+
+    prefix: list[int]
+    tokens: list[int]
+    text: str | None = None
+
+
+def is_features(item: Any) -> bool:
+    """Whether it is one input's float array [length, ...]."""
+    return getattr(item, "ndim", 0) >= 2 and jnp.issubdtype(item.dtype, jnp.floating)
 
 
 def as_batch(inputs: Any) -> list[Any]:
-    """A lone text, id list or conversation becomes a batch of one."""
+    """A lone text, id list, conversation or matrix of features becomes a batch of one."""
     if isinstance(inputs, str):
         return [inputs]
     if isinstance(inputs, Mapping | bytes):
         raise ValueError(f"inputs must be a list of texts, id lists or conversations, got {type(inputs).__name__}")
+    if is_features(inputs):
+        return [inputs] if inputs.ndim == 2 else list(np.asarray(inputs))
     inputs = inputs.tolist() if hasattr(inputs, "tolist") else list(inputs)
     return [inputs] if inputs and all(isinstance(item, numbers.Number | Mapping) for item in inputs) else inputs
 
 
-def windows(inputs: Iterable[Any]) -> Iterator[tuple[int, list[Any]]]:
-    """Runs of inputs, each with the index of its first. Long inputs come in shorter runs, so results keep coming."""
-    first, items, size = 0, [], 0
-    try:
-        for item in inputs:
-            items.append(item)
-            size += len(item) if isinstance(item, Sized) else 0
-            if len(items) == WINDOW or size > _WINDOW_CHARACTERS:
-                yield first, items
-                first, items, size = first + len(items), [], 0
-    except ValueError:
-        # What was read before a bad line is still answered.
-        yield first, items
-        raise
-    yield first, items
+def _check_length(length: int, limit: int | None, kind: type[ValueError] = ValueError, what: str = "tokens") -> None:
+    if limit is not None and length > limit:
+        raise kind(f"has {length} {what}, but the model has {limit} positions; shorten it")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class InputReader:
-    """`start_tokens` holds the `bos_token_id` and `decoder_start_token_id` in force."""
+    """Reads a call's inputs for one model.
 
-    config: ModelConfig
-    tokenizer: tokenizers.Tokenizer | None
-    tokenizer_config: Mapping[str, Any]
+    Attributes:
+        start_tokens: The `bos_token_id` and `decoder_start_token_id` in force.
+        truncate: Whether to cut an input that is too long. None if the call cannot.
+    """
+
+    spec: ModelSpec
+    tokenizer: CallTokenizer
+    text_options: TextOptions
     start_tokens: Mapping[str, int | None]
     truncate: bool | None
 
-    def read(self, index: int, item: Any, forced: Any, search: Search) -> tuple[list[int] | None, list[int]]:
-        """The encoder's source, if there is an encoder, and the decoder's prefix, which ends with `forced`."""
-        config, decoder, name = self.config, self.config.decoder, f"input {index}"
-        tail = [] if forced is None else self._ids(forced, f"the decoder prefix of {name}", decoder, special=False)
-        if not isinstance(config, EncoderDecoderConfig):
-            return None, self._prompt(item, tail, name, config, search)
-        source = self._ids(item, name, config.encoder)
-        if limit := self._exceeded(len(source), name, config.encoder, self.truncate):
-            _, closing = self._added_tokens(item)
-            source = source[: limit - len(closing)] + closing
-        start = self._start("decoder_start_token_id", config.decoder_start_token_id, decoder)
-        if isinstance(forced, str) and tail and search.forced_bos_token_id is not None:
-            tail = [search.forced_bos_token_id, *tail]
-        prefix = tail if tail[:1] == start and not isinstance(forced, str) else start + tail
-        self._exceeded(len(prefix), f"the decoder prefix of {name}", decoder, None)
-        return source, prefix
+    def read(self, index: int, given: Input, search: Search) -> Reading:
+        """The input is the source of a model that has one, unless `cross_attention_data` is; otherwise, the prompt."""
+        source = self.spec.source
+        if given.cross_attention_data is not None:
+            with about_input(index, "the cross_attention_data"):
+                features = self._features(np.asarray(given.cross_attention_data))
+            return Reading(features, self._prompt(index, given, search))
+        if source is None:
+            return Reading(None, self._prompt(index, given, search))
+        with about_input(index):
+            values = self._features(given.item) if is_features(given.item) else self._source_ids(given.item, source)
+        with about_input(index, "the decoder prefix"):
+            return Reading(values, Prompt(self._decoder_prefix(given.decoder_prefix, search)))
 
-    def continuations(self, index: int, item: Any, prefix: list[int], given: Any) -> list[list[int]]:
-        """The tokens to score after an input: of one text or id list, or of each in a list of them."""
-        config, decoder, found = self.config, self.config.decoder, []
-        for rank, one in enumerate(as_batch(given) or [[]]):
-            name = f"continuation {rank} of input {index}"
-            # A target ends with EOS, as it did in training.
-            tokens = self._ids(one, name, decoder, special=decoder is not config)
-            if decoder is config and isinstance(item, str) and isinstance(one, str):
-                # Alone, its first word may be tokenised as the start of a text.
-                joined = self._ids(item + one, name, decoder)
-                tokens = joined[len(prefix) :] if joined[: len(prefix)] == prefix else tokens
-            self._exceeded(len(prefix) + len(tokens) - 1, f"{name}, with what precedes it,", decoder, None)
-            found.append(tokens)
+    def continuations(self, index: int, given: Input, prefix: Prompt, wanted: Any) -> list[Continuation]:
+        """What to score after an input: one text or id list, or each in a list of them."""
+        is_target = self.spec.source is not None and given.cross_attention_data is None
+        found = []
+        for rank, item in enumerate(as_batch(wanted) or [[]]):
+            with about_input(index, f"continuation {rank}"):
+                one = self._continuation(prefix, item, is_target)
+                length = len(one.prefix) + len(one.tokens) - 1
+                _check_length(length, self.spec.max_positions, what="tokens with what precedes it")
+            found.append(one)
         return found
 
-    def _prompt(self, item: Any, tail: list[int], name: str, stack: StackConfig, search: Search) -> list[int]:
-        prompt = self._ids(item, name, stack) + tail or self._start("bos_token_id", None, stack)
-        if not prompt:
-            raise ValueError(f"{name} is empty, and the model has no start token; give it a token or bos_token_id")
-        seen_ahead = max([mask.length or 0 for mask in stack.mask_parts() if isinstance(mask, PrefixLM)], default=0)
-        if len(prompt) <= seen_ahead:
+    def _continuation(self, prefix: Prompt, item: Any, is_target: bool) -> Continuation:
+        size = self.spec.vocab_size
+        if not isinstance(item, str):
+            return Continuation(prefix.ids, token_list(item, "", size))
+        if is_target:
+            # A target ends with EOS, as it did in training.
+            [tokens] = self._vocabulary(item).encode([item], special=True, target=True)
+            return Continuation(prefix.ids, token_list(tokens, "", size))
+        whole = token_list(continued(self._vocabulary(item), prefix, item), "", size)
+        shared = shared_length(prefix.ids, whole)
+        # If the very first token changes, only a start token can precede it.
+        before = whole[:shared] or self._start("bos_token_id")
+        if not before:
+            raise ValueError("merges with the whole prompt, and the model has no start token; give it bos_token_id")
+        return Continuation(before, whole[shared:], item)
+
+    def _prompt(self, index: int, given: Input, search: Search) -> Prompt:
+        with about_input(index):
+            prompt = self._tokenised(given.item, self.spec.vocab_size)
+        frame_of = prompt
+        if given.decoder_prefix is not None:
+            with about_input(index, "the decoder prefix"):
+                prompt = Prompt(self._followed_by(prompt, given.decoder_prefix))
+        with about_input(index):
+            if not prompt.ids:
+                prompt = Prompt(self._start("bos_token_id"))
+            if not prompt.ids:
+                raise ValueError("is empty, and the model has no start token; give it a token or bos_token_id")
+            if len(prompt.ids) <= (ahead := self.spec.seen_ahead):
+                raise ValueError(
+                    f"has {len(prompt.ids)} tokens, but PrefixLM(length={ahead}) needs one after its prefix"
+                )
+            limit = self._cut_to(len(prompt.ids), self.spec.max_positions)
+        return prompt if limit is None else Prompt(self._end_of(prompt.ids, self._frame(frame_of), limit, search))
+
+    def _end_of(self, ids: list[int], frame: Frame, limit: int, search: Search) -> list[int]:
+        """The end of a prompt, which the model continues, with positions left to do that in."""
+        kept = max(limit + 1 - most_steps(search), -(-limit // 2))
+        opening = frame.opening
+        if not opening and ids[0] == self.start_tokens.get("bos_token_id"):
+            opening = ids[:1]
+        return opening + ids[len(ids) - kept + len(opening) :]
+
+    def _source_ids(self, item: Any, source: SourceSpec) -> np.ndarray:
+        if source.vocab_size is None:
             raise ValueError(
-                f"{name} has {len(prompt)} tokens, but PrefixLM(length={seen_ahead}) needs one after its prefix"
+                "has no source, and the model has no encoder to make one; pass float features [length, "
+                f"{source.feature_dim}] as the input, or as cross_attention_data"
             )
-        if not (limit := self._exceeded(len(prompt), name, stack, self.truncate)):
-            return prompt
-        # The model continues the prompt's end, and needs positions to do it in.
-        kept, (opening, _) = max(limit + 1 - most_steps(search), -(-limit // 2)), self._added_tokens(item)
-        if prompt[0] == self.start_tokens.get("bos_token_id"):
-            opening = opening or prompt[:1]
-        return opening + prompt[len(prompt) - kept + len(opening) :]
+        prompt = self._tokenised(item, source.vocab_size)
+        ids = prompt.ids
+        if (limit := self._cut_to(len(ids), source.max_positions)) is not None:
+            closing = self._frame(prompt).closing
+            ids = ids[: limit - len(closing)] + closing
+        return np.array(ids, np.int32)
 
-    def _start(self, option: str, fallback: int | None, stack: StackConfig) -> list[int]:
-        token = fallback if self.start_tokens.get(option) is None else self.start_tokens[option]
-        return [] if token is None else token_list([token], option, stack.vocab_size)
+    def _features(self, item: Any) -> np.ndarray:
+        source = self.spec.source
+        if source is None:
+            raise ValueError("has no use, since the model has no cross-attention")
+        if not is_features(item) or (source.feature_dim is not None and item.shape[1:] != (source.feature_dim,)):
+            raise ValueError(
+                f"must be floats [length, {source.feature_dim or '...'}], got {item.dtype}{list(item.shape)}"
+            )
+        too_long = ValueError if self.truncate is None else TooLong
+        if not self.truncate:
+            _check_length(len(item), source.max_positions, too_long, "rows")
+        return np.asarray(item, np.float32)[: source.max_positions]
 
-    def _ids(self, item: Any, name: str, stack: StackConfig, special: bool = True) -> list[int]:
-        if isinstance(item, list | tuple) and item and isinstance(item[0], Mapping):
-            # The template writes the special tokens itself.
-            item, special = chat.render(item, self.tokenizer_config, name), False
+    def _decoder_prefix(self, item: Any, search: Search) -> list[int]:
+        """The start token, any forced first token, and the caller's. One that has the start token is taken as it is."""
+        assert self.spec.source is not None
+        tail = [] if item is None else self._followed_by(Prompt([]), item)
+        start = self._start("decoder_start_token_id", self.spec.source.start_token_id) or self._start("bos_token_id")
+        if not start and not tail:
+            raise ValueError("is missing, and the model has no start token; give it one, or decoder_start_token_id")
+        if start and tail[:1] == start:
+            start = []
+        elif start and tail and search.forced_bos_token_id not in (None, tail[0]):
+            start = [*start, search.forced_bos_token_id]
+        prefix = token_list(start + tail, "", self.spec.vocab_size)
+        _check_length(len(prefix), self.spec.max_positions)
+        return prefix
+
+    def _followed_by(self, prompt: Prompt, item: Any) -> list[int]:
         if isinstance(item, str):
-            if self.tokenizer is None:
-                raise ValueError(f"{name} is text, but there is no tokenizer (no tokenizer.json); pass token ids")
-            if len(item) > LONGEST_TEXT:
-                raise ValueError(f"{name} has {len(item):,} characters, and the limit is {LONGEST_TEXT:,}; split it")
-            try:
-                item.encode()
-            except UnicodeEncodeError as error:
-                raise ValueError(f"{name} is not valid Unicode at character {error.start}") from error
-            item = self.tokenizer.encode(item, add_special_tokens=special).ids
-        return token_list(item, name, stack.vocab_size)
+            return token_list(continued(self._vocabulary(item), prompt, item), "", self.spec.vocab_size)
+        return prompt.ids + token_list(item, "", self.spec.vocab_size)
 
-    def _added_tokens(self, item: Any) -> tuple[list[int], list[int]]:
-        """What the tokenizer puts before and after any text, and so around a cut one."""
-        if not isinstance(item, str) or self.tokenizer is None:
-            return [], []
-        encoding = self.tokenizer.encode(item)
-        own = [index for index, added in enumerate(encoding.special_tokens_mask) if not added] or [-1]
-        return encoding.ids[: max(own[0], 0)], encoding.ids[own[-1] + 1 :]
+    def _start(self, option: str, fallback: int | None = None) -> list[int]:
+        token = fallback if self.start_tokens.get(option) is None else self.start_tokens[option]
+        return [] if token is None else token_list([token], f"starts from {option}, which", self.spec.vocab_size)
 
-    @staticmethod
-    def _exceeded(length: int, name: str, stack: StackConfig, truncate: bool | None) -> int | None:
-        """The model's positions, if the input must be cut to them. With `truncate` None, that is not on offer."""
-        limit = stack.max_positions
-        if limit is None or length <= limit:
+    def _vocabulary(self, text: str) -> Vocabulary:
+        """The vocabulary that is to read a text, if the text is fit to be read."""
+        check_text(text)
+        if (vocabulary := self.tokenizer.vocabulary) is None:
+            raise ValueError("is text, but there is no tokenizer; pass token ids")
+        return vocabulary
+
+    def _tokenised(self, item: Any, vocab_size: int) -> Prompt:
+        options = self.text_options
+        if chat.is_conversation(item):
+            vocabulary = self._vocabulary("")
+            prompt = chat.render(vocabulary, item, options.tools, options.chat_template_kwargs)
+            if options.add_special_tokens:
+                frame = vocabulary.frame()
+                prompt = Prompt(frame.opening + prompt.ids + frame.closing, prompt.text, framed=True)
+        elif options.tools or options.chat_template_kwargs:
+            raise ValueError("is not a conversation, so tools and chat_template_kwargs would have no effect on it")
+        elif isinstance(item, str):
+            framed = options.add_special_tokens is not False
+            prompt = Prompt(self._vocabulary(item).encode([item], framed)[0], item, framed)
+        elif options.add_special_tokens:
+            raise ValueError("is token ids, which are taken as they are; leave out add_special_tokens")
+        else:
+            prompt = Prompt(item)
+        return prompt._replace(ids=token_list(prompt.ids, "", vocab_size))
+
+    def _frame(self, prompt: Prompt) -> Frame:
+        """What the tokenizer has put around a text, and what must stay around it when it is cut."""
+        return self._vocabulary("").frame(prompt.text) if prompt.framed and prompt.text else Frame([], [])
+
+    def _cut_to(self, length: int, positions: int | None) -> int | None:
+        """The length to which an input must be cut, if any. A model without a limit takes its tokenizer's."""
+        if not self.truncate:
+            _check_length(length, positions, ValueError if self.truncate is None else TooLong)
             return None
-        if not truncate:
-            way_out = "shorten it" if truncate is None else "shorten it or pass truncate=True"
-            raise ValueError(f"{name} has {length} tokens, but the model has {limit} positions; {way_out}")
-        return limit
+        if positions is None and self.tokenizer.source.exists:
+            positions = self._vocabulary("").longest_input
+        return positions if positions is not None and length > positions else None
+
+
+def checked_biases(given: Any, spec: ModelSpec, source: np.ndarray | None, rows: int) -> np.ndarray | None:
+    """One input's cross-attention biases, for a decoder that will be fed `rows` tokens. Errors have no subject."""
+    if given is None:
+        return None
+    if source is None or spec.source is None or spec.source.bias_heads is None:
+        raise ValueError("have no use, since the model has no cross-attention of ours")
+    biases = np.asarray(given)
+    if not jnp.issubdtype(biases.dtype, jnp.floating):
+        raise ValueError(f"are {biases.dtype}, but are added to the logits; turn a mask into floats with mask_to_bias")
+    heads = spec.source.bias_heads
+    if biases.ndim != 3 or len(biases) not in (1, heads) or biases.shape[2] != len(source):
+        raise ValueError(f"must be [{heads} or 1, target or 1, {len(source)}], got {list(biases.shape)}")
+    if biases.shape[1] != 1 and biases.shape[1] < rows:
+        raise ValueError(f"cover {biases.shape[1]} steps, and {rows} are needed; extend them or lower max_new_tokens")
+    return biases[:, :rows].astype(np.float32)
+
+
+def inputs_of(items: Any, prefixes: Any, data: Any, biases: Any) -> list[Input]:
+    """The inputs of a call. Each of the other arguments is None, or has an entry for each item."""
+    items = as_batch(items)
+    named = {"decoder_prefixes": prefixes, "cross_attention_data": data, "cross_attention_logit_biases": biases}
+    for name, values in named.items():
+        if isinstance(values, str) or (values is not None and len(values) != len(items)):
+            raise ValueError(f"{name} must be a list with one entry for each of the {len(items)} inputs")
+    columns = [[None] * len(items) if values is None else values for values in named.values()]
+    return [Input(*row) for row in zip(items, *columns, strict=True)]

@@ -25,7 +25,8 @@ def calibrate_entropy(
     if not 0 <= quantiles[0] <= quantiles[1] <= 1:
         raise ValueError(f"quantiles must be a low and a high one, from 0 to 1, got {quantiles}")
     config = config or EntropySampling()
-    plain = Sampling(**{name: getattr(config, name) for name in Sampling.field_names()})
+    unset = config.unset_fields()
+    plain = Sampling(**{name: getattr(config, name) for name in Sampling.field_names() if name not in unset})
     results = generator.generate(prompts, plain, seed=seed, output_metrics=True, **options)
     measured = [result.metrics for ranked in results for result in ranked if result.tokens]
     if not measured:

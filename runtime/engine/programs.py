@@ -1,0 +1,100 @@
+"""The compiled programs that fill, step and read a lane's slots. Each slot holds one input's search."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from jaxtyping import Array, Bool, Int
+
+from ...decoding import loop
+from ...decoding.finish import finish
+from ...decoding.hypotheses import Hypotheses
+from ...decoding.partition import Partitioned
+from ...decoding.plan import Plan
+from ...decoding.scores import make_tokens_to_scores
+from ...decoding.state import SearchState
+from ...layers.sharding import by_heads
+from .prefill import Staged
+
+
+def _per_row(path: Any, leaf: Array) -> Array:
+    if not leaf.ndim:
+        name = jax.tree_util.keystr(path)
+        raise ValueError(f"the state at {name} is a scalar, but rows start at different times; give it a batch axis")
+    return leaf
+
+
+def _read(state: SearchState, slot: Int[Array, ""]) -> SearchState:
+    def read(leaf: Array) -> Array:
+        size = len(leaf) // len(state.step)
+        return jax.lax.dynamic_slice_in_dim(leaf, slot * size, size, allow_negative_indices=False)
+
+    return jax.tree.map(read, state)
+
+
+def _written(state: SearchState, slot: Int[Array, ""], new: SearchState) -> SearchState:
+    def write(old: Array, new: Array) -> Array:
+        return jax.lax.dynamic_update_slice_in_dim(old, new, slot * len(new), 0, allow_negative_indices=False)
+
+    return jax.tree.map(write, state, new)
+
+
+def _started(plan: Plan, staged: Staged, row: Int[Array, ""], count: int) -> SearchState:
+    """`count` copies of a staged input's search."""
+
+    def repeat(path: Any, leaf: Array) -> Array:
+        return jnp.broadcast_to(jax.lax.dynamic_index_in_dim(_per_row(path, leaf), row), (count, *leaf.shape[1:]))
+
+    return jax.tree.map_with_path(_per_row, loop.init(plan, *jax.tree.map_with_path(repeat, staged)))
+
+
+@functools.partial(jax.jit, static_argnames=("mesh", "count"))
+def start(
+    plan: Plan, mesh: Mesh | None, model: Partitioned, staged: Staged, row: Int[Array, ""], count: int
+) -> SearchState:
+    """A state with one staged input in every slot."""
+    tokens_to_scores = make_tokens_to_scores(model.whole(), attention=True)
+    return by_heads(loop.with_room_to_observe(plan, tokens_to_scores, _started(plan, staged, row, count)), mesh)
+
+
+@functools.partial(jax.jit, static_argnames="mesh", donate_argnames="state")
+def refill(
+    plan: Plan, mesh: Mesh | None, state: SearchState, slot: Int[Array, ""], staged: Staged, row: Int[Array, ""]
+) -> SearchState:
+    """Overwrites a slot, since a weight of 0 would not hide a stale NaN. What was observed is only read once rewritten."""
+    written = _written(state.replace(observed=None), slot, _started(plan, staged, row, 1))
+    return by_heads(written.replace(observed=state.observed), mesh)
+
+
+@functools.partial(jax.jit, donate_argnames="state")
+def move(state: SearchState, slot: Int[Array, ""], other: SearchState, other_slot: Int[Array, ""]) -> SearchState:
+    """Takes over a search from another lane."""
+    return _written(state, slot, _read(other, other_slot))
+
+
+@functools.partial(jax.jit, static_argnames="mesh", donate_argnames="state")
+def advance(
+    plan: Plan,
+    mesh: Mesh | None,
+    model: Partitioned,
+    state: SearchState,
+    busy: Bool[Array, " slots"],
+    once: Bool[Array, ""],
+) -> SearchState:
+    """Steps until a busy slot's search is done, or only `once`."""
+    tokens_to_scores = make_tokens_to_scores(model.whole(), attention=plan.observes)
+    before = state.step
+
+    def going(state: SearchState) -> Array:
+        return ~(busy & (state.done | (once & (state.step > before)))).any()
+
+    state = state.replace(done=state.done | ~busy)
+    return by_heads(jax.lax.while_loop(going, functools.partial(loop.step, plan, tokens_to_scores), state), mesh)
+
+
+@jax.jit
+def results(plan: Plan, state: SearchState, slot: Int[Array, ""]) -> Hypotheses:
+    """One slot's results, without the axis for the inputs."""
+    return jax.tree.map(lambda leaf: leaf[0], finish(plan, _read(state, slot)))

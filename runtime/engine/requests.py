@@ -1,0 +1,34 @@
+"""What the engine is asked to decode."""
+
+import dataclasses
+
+import numpy as np
+from jaxtyping import Float
+
+from ...decoding.settings import Settings
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Request:
+    """One checked input.
+
+    Attributes:
+        index: Its place among the inputs of its call.
+        source: Token ids [length] or float features [length, ...], for a model that takes a source.
+        settings: With one row.
+    """
+
+    index: int
+    prefix: list[int]
+    settings: Settings
+    source: np.ndarray | None = None
+    biases: Float[np.ndarray, "heads target source"] | None = None
+
+    @property
+    def source_length(self) -> int:
+        return 0 if self.source is None else len(self.source)
+
+    @property
+    def length(self) -> int:
+        """How many tokens are read before the first step."""
+        return self.source_length + len(self.prefix) - 1

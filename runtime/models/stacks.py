@@ -1,0 +1,107 @@
+"""A `Decoder` or an `EncoderDecoder` under the model protocol."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Float, Int
+
+from ...configs.masks import PrefixLM
+from ...decoding.model import Capacity, Model, ModelSpec, Source, SourceSpec
+from ...layers.models.decoder import Decoder
+from ...layers.models.whole import EncoderDecoder, decoder_of
+
+
+class StackModel(struct.PyTreeNode):
+    """Float features stand for the encoder's output, so they go straight to cross-attention."""
+
+    module: Decoder | EncoderDecoder
+
+    @property
+    def spec(self) -> ModelSpec:
+        config = self.module.config.decoder
+        prefixes = [mask.length or 0 for mask in config.mask_parts() if isinstance(mask, PrefixLM)]
+        return ModelSpec(
+            vocab_size=config.vocab_size,
+            max_positions=config.max_positions,
+            source=None if config.block.cross_attention is None else self._source_spec(),
+            seen_ahead=max(prefixes, default=0),
+        )
+
+    def _source_spec(self) -> SourceSpec:
+        whole = self.module.config if isinstance(self.module, EncoderDecoder) else None
+        return SourceSpec(
+            vocab_size=whole and whole.encoder.vocab_size,
+            feature_dim=self.module.config.decoder.dim,
+            max_positions=whole and whole.encoder.max_positions,
+            bias_heads=self.module.config.decoder.num_heads,
+            start_token_id=whole and whole.decoder_start_token_id,
+        )
+
+    def prefill_cache(
+        self,
+        token_ids: Int[Array, "batch length"],
+        lengths: Int[Array, " batch"],
+        source: Source | None,
+        capacity: Capacity,
+    ) -> Any:
+        decoder = decoder_of(self.module)
+        sizes = {"max_sequence_length": capacity.prompt + capacity.steps, "prompt_capacity": capacity.prompt}
+        if source is None:
+            return decoder.prefill_states(token_ids, lengths=lengths, **sizes)
+
+        def prefill(token_ids: Array, features: Array, biases: Any) -> Any:
+            return decoder.prefill_states(
+                token_ids,
+                lengths=lengths,
+                cross_attention_data=features,
+                cross_attention_lengths=source.lengths,
+                cross_attention_logit_biases=biases,
+                **sizes,
+            )
+
+        # The source is read at its own width, and only then is the cache widened. Segment 0 is padding.
+        features = self._features(source)
+        wide_features = _with_size(features, 1, capacity.source)
+        wide_biases = None if source.biases is None else _with_size(source.biases, 3, capacity.source)
+        wide = jax.eval_shape(prefill, token_ids[:, :0], wide_features, wide_biases)
+        return jax.tree.map(_padded_like, prefill(token_ids, features, source.biases), wide)
+
+    def _features(self, source: Source) -> Float[Array, "batch width dim"]:
+        values = jnp.asarray(source.values)
+        if isinstance(self.module, EncoderDecoder) and jnp.issubdtype(values.dtype, jnp.integer):
+            return self.module.encode(values, lengths=source.lengths)
+        return values
+
+    def extend_step(
+        self, cache: Any, token_ids: Int[Array, "rows length"], /, *, lengths: Int[Array, " rows"] | None = None
+    ) -> tuple[Any, Float[Array, "rows length vocab"]]:
+        return self.module.extend_step(cache, token_ids, lengths=lengths)
+
+    def observe_step(
+        self, cache: Any, token_ids: Int[Array, "rows 1"]
+    ) -> tuple[Any, Float[Array, "rows 1 vocab"], dict[str, Array]]:
+        return self.module.observe_step(cache, token_ids)
+
+
+def _with_size(array: Any, axis: int, size: int) -> jax.ShapeDtypeStruct:
+    shape = list(array.shape)
+    shape[axis] = size
+    return jax.ShapeDtypeStruct(shape, array.dtype)
+
+
+def _padded_like(array: Array, like: jax.ShapeDtypeStruct) -> Array:
+    return jnp.pad(array, [(0, wanted - size) for size, wanted in zip(array.shape, like.shape, strict=True)])
+
+
+def as_model(model: Any) -> Model:
+    """Any model that `Generator` takes, under the protocol."""
+    if isinstance(model, Decoder | EncoderDecoder):
+        return StackModel(model)
+    if not hasattr(type(model), "prefill_cache"):
+        raise TypeError(
+            f"model must be a Decoder, an EncoderDecoder, a StepModel or an Ensemble, got {type(model).__name__}; "
+            "wrap your own model's functions in decodax.StepModel"
+        )
+    return model
