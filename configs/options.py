@@ -8,7 +8,7 @@ from .sampling import EntropySampling, Sampling
 from .search import RULE_FIELDS, BeamSearch, Greedy, Search
 
 # In a checkpoint, they change no token.
-_INERT = (
+INERT = (
     *("transformers_version", "use_cache", "cache_implementation", "cache_config", "max_cache_len", "low_memory"),
     *("compile_config", "disable_compile", "prefill_chunk_size", "continuous_batching_config"),
     *("output_attentions", "output_hidden_states", "output_scores", "output_logits", "return_dict_in_generate"),
@@ -30,7 +30,7 @@ _UNSUPPORTED: dict[str, Any] = {
 START_TOKENS = ("bos_token_id", "decoder_start_token_id")
 _FIELDS = frozenset((*BeamSearch.field_names(), *EntropySampling.field_names(), "do_sample"))
 _ENTROPY_FIELDS = frozenset(EntropySampling.field_names()) - set(Sampling.field_names())
-KNOWN = frozenset((*_FIELDS, *START_TOKENS, *_UNSUPPORTED)) - set(_INERT)
+KNOWN = frozenset((*_FIELDS, *START_TOKENS, *_UNSUPPORTED)) - set(INERT)
 
 _SAME_LIMIT = {"max_length": "max_new_tokens", "min_length": "min_new_tokens"}
 # What a strategy without the field does anyway.
@@ -52,7 +52,7 @@ def _inherited(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[st
     kept = {
         name: value
         for name, value in defaults.items()
-        if name not in (*given, *_INERT, *lapsed, *START_TOKENS) and value is not None and not name.startswith("_")
+        if name not in (*given, *INERT, *lapsed, *START_TOKENS) and value is not None and not name.startswith("_")
     }
     for total, new in _SAME_LIMIT.items():
         if total in given:
@@ -98,7 +98,7 @@ def resolve(defaults: Mapping[str, Any], config: Search | None, options: Mapping
     given |= options
     fields = _inherited(defaults, given)
     for name, value in given.items():
-        if name not in KNOWN and name not in defaults and name not in _INERT:
+        if name not in KNOWN and name not in defaults and name not in INERT:
             raise ValueError(f"there is no option {name!r}; {suggestion(name, [*_FIELDS, *START_TOKENS])}")
         if name in _FIELDS:
             fields |= {} if value is None else {name: value}

@@ -12,7 +12,9 @@ def _read_rest(fields: Fields) -> dict[str, Any]:
 
 
 def _stack(stack: str) -> dict[str, str | tuple[str, ...]]:
-    ours, theirs = f"{stack}.blocks.{{}}", f"model.{stack}.layers.{{}}"
+    """The tensors of the encoder or the decoder."""
+    ours = f"{stack}.blocks.{{}}"
+    theirs = f"model.{stack}.layers.{{}}"
     return {
         f"{stack}.positions": f"model.{stack}.embed_positions.weight",
         f"{stack}.embedding_norm": f"model.{stack}.layernorm_embedding",

@@ -4,19 +4,18 @@ import dataclasses
 import json
 import os
 import pathlib
-import tempfile
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import jax
 import safetensors.numpy
-import tokenizers
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from ..configs import options, serialization
 from ..configs.models import ModelConfig
 from ..layers.models.whole import Model, weight_dtype
-from . import files, tensors
+from . import defaults, files, staging, tensors, tokenizer
 from .bart import BART
 from .family import Family
 from .gpt2 import GPT2
@@ -24,131 +23,167 @@ from .llama import LLAMA, MISTRAL, QWEN2, QWEN3
 from .t5 import T5
 
 FAMILIES = {family.model_type: family for family in (T5, BART, GPT2, LLAMA, MISTRAL, QWEN2, QWEN3)}
+_START = "decoder_start_token_id"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Checkpoint:
-    """`defaults` is generation_config.json. `tokenizer_config` holds special tokens and the chat template."""
+    """A model, and all that is saved with it.
+
+    Attributes:
+        tokenizer: Anything that `tokenizer.write` takes, or None.
+        defaults: The settings of generation_config.json that decodax or transformers acts on.
+        tokenizer_config: Special tokens and the chat template, for a tokenizer that does not hold its own.
+        source_fields: config.json as it was read, so that saving keeps the family and the fields that we do not use.
+        unused_defaults: The rest of generation_config.json, which saving writes back.
+    """
 
     model: Model
-    tokenizer: tokenizers.Tokenizer | None
+    tokenizer: Any
     defaults: dict[str, Any]
     tokenizer_config: dict[str, Any]
-    # config.json as it was read, so that saving keeps the family and the fields that we do not use.
     source_fields: dict[str, Any]
+    unused_defaults: dict[str, Any]
 
 
-def _family_and_config(source: files.Files, fields: dict[str, Any]) -> tuple[Family | None, ModelConfig]:
-    if "decodax_format" in fields:
-        config = serialization.from_json(json.dumps(fields))
-        if not isinstance(config, ModelConfig):
-            raise ValueError(f"{source.name} holds a {type(config).__name__}, which is not a model that generates")
-        return None, config
-    if (model_type := fields.get("model_type")) not in FAMILIES:
-        raise ValueError(f"{source.name} has the architecture {model_type!r}; decodax loads {', '.join(FAMILIES)}")
-    return FAMILIES[model_type], FAMILIES[model_type].read(fields)
+class _Layout(NamedTuple):
+    """How a model is stored: the fields of config.json, and the family whose they are. With none, they are ours."""
+
+    family: Family | None
+    fields: dict[str, Any]
 
 
-def _tokenizer(source: files.Files) -> tokenizers.Tokenizer | None:
-    text = source.text(files.TOKENIZER)
-    try:
-        return None if text is None else tokenizers.Tokenizer.from_str(text)
-    except Exception as error:  # tokenizers raises nothing narrower.
-        raise ValueError(f"{source.folder / files.TOKENIZER} is not a tokenizer: {error}") from error
-
-
-def read(name: str | os.PathLike[str], revision: str | None, dtype: DTypeLike, mesh: Mesh | None) -> Checkpoint:
-    dtype, source = weight_dtype(dtype), files.Files(name, revision)
+def _read_layout(source: files.Files) -> _Layout:
     fields = source.json(files.CONFIG) or {}
-    family, config = _family_and_config(source, fields)
-    defaults = source.json(files.GENERATION_CONFIG)
-    if defaults is None:
-        defaults = {**(family.token_ids if family else {}), **{k: v for k, v in fields.items() if k in options.KNOWN}}
-    tokenizer_config = (source.json(files.SPECIAL_TOKENS) or {}) | (source.json(files.TOKENIZER_CONFIG) or {})
-    if (template := source.text(files.CHAT_TEMPLATE)) is not None:
-        tokenizer_config["chat_template"] = template
-    tokenizer = _tokenizer(source)
+    if "decodax_format" in fields:
+        return _Layout(None, fields)
+    model_type = fields.get("model_type")
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        raise ValueError(f"{source.name} has the architecture {model_type!r}; decodax loads {', '.join(FAMILIES)}")
+    return _Layout(FAMILIES[model_type], fields)
+
+
+def _read_config(source: files.Files, layout: _Layout) -> ModelConfig:
+    try:
+        if layout.family is not None:
+            return layout.family.read(layout.fields)
+        config = serialization.from_json(json.dumps(layout.fields))
+    except (TypeError, AttributeError, ArithmeticError) as error:
+        raise ValueError(
+            f"{source.folder / files.CONFIG} has a field that is missing or of the wrong kind ({error}); "
+            "mend it, or copy it again"
+        ) from error
+    if not isinstance(config, ModelConfig):
+        raise ValueError(f"{source.name} holds a {type(config).__name__}, which is not a model that generates")
+    return config
+
+
+def _read_defaults(source: files.Files, layout: _Layout) -> defaults.Defaults:
+    document = source.json(files.GENERATION_CONFIG)
+    if document is not None:
+        return defaults.from_document(document, str(source.folder / files.GENERATION_CONFIG))
+    token_ids = layout.family.token_ids if layout.family else {}
+    settings = {name: value for name, value in layout.fields.items() if name in options.KNOWN}
+    return defaults.from_document({**token_ids, **settings}, str(source.folder / files.CONFIG))
+
+
+def _overrides_tying(overrides: Mapping[str, Any]) -> bool:
+    return any(path in ("decoder", "tie_embeddings", "decoder.tie_embeddings") for path in overrides)
+
+
+def read(
+    name: str | os.PathLike[str],
+    revision: str | None,
+    dtype: DTypeLike,
+    mesh: Mesh | None,
+    overrides: Mapping[str, Any] | None = None,
+) -> Checkpoint:
+    """Opens a checkpoint. The arguments are those of `decodax.load`."""
+    overrides = {} if overrides is None else overrides
+    if not isinstance(overrides, Mapping) or not all(isinstance(path, str) for path in overrides):
+        raise ValueError(f"overrides must map dotted paths to values, got {overrides!r:.80}")
+    dtype = weight_dtype(dtype)
+    source = files.Files(name, revision, tokenizer.FILES)
+    layout = _read_layout(source)
+    config = _read_config(source, layout).override(overrides)
+    settings = _read_defaults(source, layout)
+    if _START in overrides:
+        # The defaults' start token wins over the config's.
+        settings.used[_START] = overrides[_START]
+    tokenizer_files = tokenizer.read(source)
+    tokenizer_config = source.json(files.TOKENIZER_CONFIG) if tokenizer_files is None else None
     with source.weights() as weights:
-        model = tensors.restore(config, family, weights, dtype, mesh)
+        try:
+            model = tensors.restore(config, layout.family, weights, dtype, mesh)
+        except ValueError as error:
+            if not overrides:
+                raise
+            raise ValueError(f"with the overrides of {', '.join(overrides)}, {error}") from error
+    if _overrides_tying(overrides) and model.config != config:
+        raise ValueError(f"the overrides tie the head to the embedding table, but {source.name} stores another head")
     return Checkpoint(
-        model=model, tokenizer=tokenizer, defaults=defaults, tokenizer_config=tokenizer_config, source_fields=fields
+        model=model,
+        tokenizer=tokenizer_files,
+        defaults=settings.used,
+        tokenizer_config=tokenizer_config or {},
+        source_fields=layout.fields,
+        unused_defaults=settings.unused,
     )
 
 
-def _describe(checkpoint: Checkpoint) -> tuple[Family | None, dict[str, Any]]:
-    """config.json as transformers' if some family expresses the model exactly, and otherwise as ours."""
-    config, source = checkpoint.model.config, checkpoint.source_fields
-    for family in sorted(FAMILIES.values(), key=lambda family: family.model_type != source.get("model_type")):
-        if (fields := family.write(config)) is None:
+def _choose_layout(checkpoint: Checkpoint, settings: dict[str, Any]) -> _Layout:
+    """transformers' layout if some family expresses the model exactly, that of its source first; otherwise ours."""
+    config = checkpoint.model.config
+    source = checkpoint.source_fields
+    source_type = source.get("model_type")
+    for family in sorted(FAMILIES.values(), key=lambda family: family.model_type != source_type):
+        fields = family.write(config)
+        if fields is None:
             continue
-        if family.model_type == source.get("model_type") and family.read(source) == config:
+        if family.model_type == source_type and family.read(source) == config:
             # Generation settings now live in their own file.
-            moved = options.KNOWN - fields.keys() | {"torch_dtype"}
+            moved = (options.KNOWN - fields.keys()) | {"torch_dtype"}
             fields = {name: value for name, value in source.items() if name not in moved}
-        token_ids = {name: checkpoint.defaults.get(name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+        token_ids = {name: settings.get(name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
         # int8 matrices are saved as the floats that they stand for, which are their scale's.
         dtype = jax.numpy.result_type(*{leaf.dtype for leaf in jax.tree.leaves(checkpoint.model)})
-        return family, fields | token_ids | {"dtype": str(dtype)}
-    return None, json.loads(serialization.to_json(config))
+        return _Layout(family, fields | token_ids | {"dtype": str(dtype)})
+    return _Layout(None, json.loads(serialization.to_json(config)))
 
 
-def _plain(value: Any) -> Any:
-    if not hasattr(value, "tolist"):
-        raise ValueError(f"{value!r:.80} cannot go into JSON; take it out of the defaults before saving")
-    return value.tolist()
-
-
-def _write_files(checkpoint: Checkpoint, folder: pathlib.Path) -> None:
-    family, fields = _describe(checkpoint)
-    start = {name: fields[name] for name in ("decoder_start_token_id",) if name in fields}
-    documents = {files.CONFIG: fields, files.GENERATION_CONFIG: start | checkpoint.defaults}
-    if checkpoint.tokenizer_config:
-        documents[files.TOKENIZER_CONFIG] = checkpoint.tokenizer_config
-    if checkpoint.tokenizer is not None:
-        checkpoint.tokenizer.save(str(folder / files.TOKENIZER))
-        # With no class named, transformers would rebuild the tokenizer as the family's usual one.
-        own = family is not None and "model_type" not in checkpoint.source_fields
-        generic = {"tokenizer_class": "PreTrainedTokenizerFast"} if own else {}
-        documents[files.TOKENIZER_CONFIG] = generic | checkpoint.tokenizer_config
-    for name, document in documents.items():
-        (folder / name).write_text(json.dumps(document, indent=2, default=_plain) + "\n", encoding="utf-8")
-    # A template's own file wins over the config's, so an old one must not stay.
-    if isinstance(template := checkpoint.tokenizer_config.get("chat_template"), str):
-        (folder / files.CHAT_TEMPLATE).write_bytes(template.encode())
-    safetensors.numpy.save_file(tensors.export(checkpoint.model, family), folder / files.WEIGHTS, {"format": "pt"})
-    for path in folder.iterdir():
-        # safetensors makes its file private, whatever the umask.
-        path.chmod((folder / files.CONFIG).stat().st_mode)
-        with path.open("r+b") as file:
-            os.fsync(file.fileno())
+def _old_files(folder: pathlib.Path) -> list[str]:
+    """The files of the checkpoint in a folder. Left behind, they would be read as the new one's."""
+    try:
+        shards = files.shard_names(json.loads((folder / files.WEIGHTS_INDEX).read_bytes()))
+    except (FileNotFoundError, ValueError):
+        shards = []
+    # The index goes after its shards, so that a later save can still find any that are left.
+    names = [path.name for path in folder.glob("*.safetensors") if path.name in shards]
+    names += [files.WEIGHTS_INDEX, files.WEIGHTS, files.GENERATION_CONFIG]
+    return names + [str(path.relative_to(folder)) for pattern in tokenizer.FILES for path in folder.glob(pattern)]
 
 
 def write(checkpoint: Checkpoint, folder: str | os.PathLike[str]) -> None:
-    """Writes everything aside and then renames it, so a failed save leaves the folder as it was."""
-    folder = pathlib.Path(folder).expanduser().resolve()
-    exists = folder.exists()
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder if exists else folder.parent, prefix=".saving-") as scratch:
-        staged = pathlib.Path(scratch, "checkpoint")
-        staged.mkdir()
-        _write_files(checkpoint, staged)
-        if not exists:
-            staged.rename(folder)
-            return
-        _replace_files(staged, folder)
+    """Saves a checkpoint. What could not be opened again is refused before anything is written."""
+    settings = defaults.to_document(defaults.Defaults(checkpoint.defaults, checkpoint.unused_defaults))
+    layout = _choose_layout(checkpoint, settings)
+    if _START in layout.fields:
+        settings = {_START: layout.fields[_START]} | settings
+    documents = {files.CONFIG: layout.fields, files.GENERATION_CONFIG: settings}
+    if checkpoint.tokenizer is None and checkpoint.tokenizer_config:
+        documents[files.TOKENIZER_CONFIG] = checkpoint.tokenizer_config
+    weights = tensors.export(checkpoint.model, layout.family)
 
+    def write_files(staged: pathlib.Path) -> None:
+        for name, document in documents.items():
+            (staged / name).write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
+        if checkpoint.tokenizer is not None:
+            tokenizer.write(checkpoint.tokenizer, checkpoint.tokenizer_config, staged)
+        try:
+            safetensors.numpy.save_file(weights, staged / files.WEIGHTS, {"format": "pt"})
+        except safetensors.SafetensorError as error:
+            raise OSError(f"the weights could not be written to {folder} ({error}); check its free space") from error
+        # safetensors makes its file private, whatever the umask.
+        (staged / files.WEIGHTS).chmod((staged / files.CONFIG).stat().st_mode)
 
-def _replace_files(staged: pathlib.Path, folder: pathlib.Path) -> None:
-    """File by file, so that whatever else the user keeps there stays."""
-    stale = set()
-    if (folder / files.WEIGHTS_INDEX).is_file():
-        shards = json.loads((folder / files.WEIGHTS_INDEX).read_bytes()).get("weight_map", {}).values()
-        stale |= {files.WEIGHTS_INDEX, *(path.name for path in folder.glob("*.safetensors") if path.name in shards)}
-    if (staged / files.TOKENIZER).exists():
-        # Left behind, the old tokenizer's files would be read as the new one's.
-        stale |= {files.SPECIAL_TOKENS, files.CHAT_TEMPLATE}
-    written = sorted(path.name for path in staged.iterdir())
-    for name in written:
-        (staged / name).replace(folder / name)
-    for name in stale.difference(written):
-        (folder / name).unlink(missing_ok=True)
+    staging.publish(pathlib.Path(folder).expanduser().resolve(), write_files, key=files.CONFIG, replaced=_old_files)

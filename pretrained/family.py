@@ -22,31 +22,49 @@ _ACTIVATIONS = {
 
 
 def read_activation(name: str) -> str:
+    """Our name for one of transformers' activations."""
     if name not in _ACTIVATIONS:
         raise ValueError(f"the activation {name!r} is not supported; decodax has {', '.join(_ACTIVATIONS)}")
     return _ACTIVATIONS[name]
 
 
 def write_activation(name: str) -> str:
+    """transformers' name for one of our activations."""
     return next(theirs for theirs, ours in _ACTIVATIONS.items() if ours == name)
 
 
 def in_both_stacks(*paths: str) -> tuple[str, ...]:
+    """The config paths in the encoder, and then in the decoder."""
     return tuple(f"{stack}.{path}" for stack in ("encoder", "decoder") for path in paths)
 
 
+def value_at(config: Any, path: str) -> Any:
+    """A config's field, by its dotted path."""
+    return functools.reduce(getattr, path.split("."), config)
+
+
+def _has_only_built_in_layers(config: ModelConfig) -> bool:
+    stacks = (config.encoder, config.decoder) if isinstance(config, EncoderDecoderConfig) else (config,)
+    return all(
+        type(stack.block.attention) is AttentionConfig and type(stack.block.feed_forward) is FeedForwardConfig
+        for stack in stacks
+    )
+
+
 def _explicit(config: Any) -> Any:
-    """The same model with its derived sizes written out, so that equal models compare equal."""
+    """A model's config with its derived sizes written out, so that equal models compare equal."""
     if isinstance(config, EncoderDecoderConfig):
         return config.override(encoder=_explicit(config.encoder), decoder=_explicit(config.decoder))
     count = config.num_layers if config.layer_masks else 0
     changes: dict[str, Any] = {"layer_masks": [config.block_at(layer).attention.mask for layer in range(count)]}
     for name in ("attention", "cross_attention"):
-        if isinstance(attention := getattr(config.block, name), AttentionConfig):
+        attention = getattr(config.block, name)
+        if isinstance(attention, AttentionConfig):
             kv_heads, _, head_dim = attention.head_shape(config.dim, config.num_heads)
             # The back end changes no result, and transformers has no field for it.
             changes[f"block.{name}"] = attention.override(num_kv_heads=kv_heads, head_dim=head_dim, backend="auto")
-    if isinstance(feed_forward := config.block.feed_forward, FeedForwardConfig):
+    feed_forward = config.block.feed_forward
+    if isinstance(feed_forward, FeedForwardConfig):
         changes["block.feed_forward.hidden_dim"] = feed_forward.hidden_dim or 4 * config.dim
     return config.override(changes)
 
@@ -82,30 +100,29 @@ class Family:
     token_ids: Fields = dataclasses.field(default_factory=dict)
 
     def read(self, fields: Fields) -> ModelConfig:
+        """The model that the fields of config.json describe."""
         for name, supported in {"quantization_config": None, "is_causal": True, **self.fixed}.items():
             if fields.get(name, supported) != supported:
                 raise ValueError(f"config.json sets {name}={fields[name]!r:.80}, which decodax does not implement")
-        changes = {
-            path: read_activation(fields[name]) if path.endswith(".activation") else fields[name]
-            for name, paths in self.fields.items()
-            if name in fields
-            for path in paths
-        }
+        changes = {}
+        for name, paths in self.fields.items():
+            if name not in fields:
+                continue
+            for path in paths:
+                changes[path] = read_activation(fields[name]) if path.endswith(".activation") else fields[name]
         return self.preset.override(changes | self.read_rest(fields))
 
     def write(self, config: ModelConfig) -> dict[str, Any] | None:
         """The fields of config.json, or None if the family cannot express this model exactly."""
-        if type(config) is not type(self.preset):
-            return None
-        stacks = (config.encoder, config.decoder) if isinstance(config, EncoderDecoderConfig) else (config,)
-        layers = {(type(stack.block.attention), type(stack.block.feed_forward)) for stack in stacks}
-        if layers != {(AttentionConfig, FeedForwardConfig)}:
+        if type(config) is not type(self.preset) or not _has_only_built_in_layers(config):
             return None
         config = _explicit(config)
         try:
             fields = {"model_type": self.model_type, "architectures": [self.architecture]}
-            for name, (path, *_) in self.fields.items():
-                value: Any = functools.reduce(getattr, path.split("."), config)
+            for name, paths in self.fields.items():
+                # Reading the fields back, below, shows whether the other paths agree.
+                path = paths[0]
+                value = value_at(config, path)
                 if value is None:
                     return None
                 fields[name] = write_activation(value) if path.endswith(".activation") else value

@@ -24,8 +24,10 @@ def _read_rope(fields: Fields) -> dict[str, Any]:
         raise ValueError(f"the rope type {kind!r} is not supported; decodax has default, {', '.join(_SCALINGS)}")
     if rope.get("partial_rotary_factor") not in (None, 1):
         raise ValueError("config.json sets partial_rotary_factor, which decodax does not implement")
-    scaling = _SCALINGS.get(kind)
-    scaling = scaling and scaling(**{name: rope.get(name) for name in scaling.field_names()})
+    scaling = None
+    if kind in _SCALINGS:
+        scaling_class = _SCALINGS[kind]
+        scaling = scaling_class(**{name: rope.get(name) for name in scaling_class.field_names()})
     return {"positions": RotaryPositions(base=rope.get("rope_theta", 10_000.0), scaling=scaling)}
 
 
@@ -52,16 +54,22 @@ def _read_layer_windows(fields: Fields) -> dict[str, Any]:
     size = fields.get("sliding_window", 4096)
     if not fields.get("use_sliding_window") or size is None:
         return {}
-    sliding = [kind == "sliding_attention" for kind in fields.get("layer_types") or ()] or [
-        layer >= fields.get("max_window_layers", 28) for layer in range(fields.get("num_hidden_layers", 32))
-    ]
-    return {"layer_masks": [SlidingWindow(size=size) if slides else Causal() for slides in sliding] * any(sliding)}
+    if fields.get("layer_types"):
+        sliding = [kind == "sliding_attention" for kind in fields["layer_types"]]
+    else:
+        first_sliding = fields.get("max_window_layers", 28)
+        sliding = [layer >= first_sliding for layer in range(fields.get("num_hidden_layers", 32))]
+    if not any(sliding):
+        return {"layer_masks": []}
+    return {"layer_masks": [SlidingWindow(size=size) if slides else Causal() for slides in sliding]}
 
 
 def _write_layer_windows(config: Any) -> dict[str, Any]:
     sizes = [getattr(mask, "size", 0) for mask in config.layer_masks]
+    if not any(sizes):
+        return {}
     kinds = ["sliding_attention" if size else "full_attention" for size in sizes]
-    return {"use_sliding_window": True, "sliding_window": max(sizes), "layer_types": kinds} if any(sizes) else {}
+    return {"use_sliding_window": True, "sliding_window": max(sizes), "layer_types": kinds}
 
 
 _FIELDS = {
@@ -106,7 +114,8 @@ LLAMA = Family(
 )
 
 
-def _relative(name: str, read: Callable[..., Any], write: Callable[..., Any], **changes: Any) -> Family:
+def _like_llama(name: str, read: Callable[..., Any], write: Callable[..., Any], **changes: Any) -> Family:
+    """A family with Llama's tensors and rope, whose windows `read` and `write` translate."""
     return dataclasses.replace(
         LLAMA,
         model_type=name.lower(),
@@ -117,11 +126,11 @@ def _relative(name: str, read: Callable[..., Any], write: Callable[..., Any], **
     )
 
 
-MISTRAL = _relative("Mistral", _read_window, _write_window, preset=presets.MISTRAL, fields=_FIELDS)
-QWEN2 = _relative(
+MISTRAL = _like_llama("Mistral", _read_window, _write_window, preset=presets.MISTRAL, fields=_FIELDS)
+QWEN2 = _like_llama(
     "Qwen2", _read_layer_windows, _write_layer_windows, preset=presets.QWEN2, fields=_FIELDS, token_ids={}
 )
-QWEN3 = _relative(
+QWEN3 = _like_llama(
     "Qwen3",
     _read_layer_windows,
     _write_layer_windows,

@@ -24,7 +24,7 @@ def _write_rest(config: EncoderDecoderConfig) -> dict[str, Any]:
     feed_forward: Any = config.decoder.block.feed_forward
     activation = write_activation(feed_forward.activation)
     return {
-        "feed_forward_proj": "gated-" * feed_forward.gated + activation,
+        "feed_forward_proj": f"gated-{activation}" if feed_forward.gated else activation,
         "dense_act_fn": activation,
         "num_decoder_layers": config.decoder.num_layers,
         "scale_decoder_outputs": config.decoder.output_scale != 1,
@@ -32,8 +32,11 @@ def _write_rest(config: EncoderDecoderConfig) -> dict[str, Any]:
 
 
 def _stack(stack: str, *sublayers: str) -> dict[str, str | tuple[str, ...]]:
-    ours, theirs = f"{stack}.blocks.{{}}", f"{stack}.block.{{}}.layer"
-    attention, dense = f"{theirs}.0.SelfAttention", f"{theirs}.{len(sublayers) - 1}.DenseReluDense"
+    """The tensors of the encoder or the decoder, whose blocks number their sublayers in this order."""
+    ours = f"{stack}.blocks.{{}}"
+    theirs = f"{stack}.block.{{}}.layer"
+    attention = f"{theirs}.0.SelfAttention"
+    dense = f"{theirs}.{len(sublayers) - 1}.DenseReluDense"
     return {
         f"{stack}.positions": f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight",
         f"{stack}.final_norm": f"{stack}.final_layer_norm",

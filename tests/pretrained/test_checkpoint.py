@@ -13,6 +13,8 @@ import safetensors.numpy
 import tiny
 
 import decodax
+from decodax.pretrained.family import value_at
+from decodax.pretrained.files import Files
 from decodax.pretrained.tensors import export
 
 
@@ -116,6 +118,9 @@ def test_a_head_is_tied_unless_it_is_stored_with_other_values(edit, tied, tmp_pa
         ({"tensors": lambda t: t | {NORM: t[NORM].astype(np.int8)}}, "model.norm.weight is stored as int8"),
         ({"intermediate_size": 25}, r"has shape \[24, 16\], but config.json implies \[25, 16\]"),
         ({"model_type": "mamba"}, "architecture 'mamba'; decodax loads t5, bart"),
+        ({"model_type": ["llama"]}, r"architecture \['llama'\]"),
+        ({"hidden_act": ["silu"]}, "config.json has a field that is missing or of the wrong kind"),
+        ({"config": families.CONFIGS["t5"], "feed_forward_proj": None}, "of the wrong kind"),
         ({"rope_scaling": {"rope_type": "yarn"}}, "rope type 'yarn'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"is_causal": False}, "is_causal"),
@@ -180,7 +185,84 @@ def test_a_failed_save_changes_nothing_and_a_good_one_keeps_the_users_files(tmp_
     other.save(tmp_path / "old")
     assert (tmp_path / "old/notes.txt").read_text() == "mine"
     assert decodax.load(tmp_path / "old").model.config == tiny.DECODER
-    assert (tmp_path / "old/tokenizer.json").read_bytes() == before[tmp_path / "old/tokenizer.json"]
+    assert decodax.load(tmp_path / "old").tokenizer is None
+
+
+@pytest.mark.parametrize("tokenizer", [None, tiny.byte_tokenizer()])
+def test_no_file_of_the_old_tokenizer_outlives_a_save(tokenizer, tmp_path):
+    saved(tmp_path / "old")
+    for name in ("chat_template.jinja", "special_tokens_map.json", "vocab.json", "merges.txt", "tokenizer.model"):
+        (tmp_path / "old" / name).write_text("stale")
+    contents = []
+    for folder in (tmp_path / "old", tmp_path / "new"):
+        decodax.Generator(tiny.model(), tokenizer).save(folder)
+        contents.append({path.name: path.read_bytes() for path in folder.iterdir()})
+    assert contents[0] == contents[1]
+
+
+def test_a_save_during_a_load_is_noticed(tmp_path):
+    source = Files(saved(tmp_path), None)
+    saved(tmp_path, families.CONFIGS["gpt2"])
+    with pytest.raises(ValueError, match="load it again"), source.weights():
+        pass
+
+
+@pytest.mark.parametrize("index", [{"weight_map": None}, {}, {"weight_map": ["a"]}, {"weight_map": {"a": 1}}])
+def test_a_malformed_index_of_weights_is_named_and_can_be_saved_over(index, tmp_path):
+    (saved(tmp_path) / "model.safetensors").unlink()
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(ValueError, match=r"index.json needs a weight_map.*copy it again"):
+        decodax.load(tmp_path)
+    assert_same_weights(decodax.load(saved(tmp_path)).model, tiny.model(families.CONFIGS["llama"]))
+
+
+def test_a_git_lfs_pointer_and_a_file_in_place_of_a_folder_are_named(tmp_path):
+    (saved(tmp_path) / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(ValueError, match="git lfs pull"):
+        decodax.load(tmp_path)
+    with pytest.raises(FileNotFoundError, match="name the folder"):
+        decodax.load(tmp_path / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides"),
+    [
+        ("llama", {"max_positions": 77, "positions.base": 50.0}),
+        ("llama", {"block.attention.mask": decodax.Chunked(size=4)}),
+        ("gpt2", {"embedding_scale": 2.0}),
+        ("t5", {"decoder.output_scale": 0.5}),
+    ],
+)
+def test_overrides_change_the_model_and_are_saved_with_it(name, overrides, tmp_path):
+    config = families.CONFIGS[name]
+    expected = families.logits(tiny.model(config.override(overrides)))
+    assert not np.allclose(expected, families.logits(tiny.model(config)))
+    generator = decodax.load(saved(tmp_path, config), overrides=overrides)
+    generator.save(tmp_path)
+    for model in (generator.model, decodax.load(tmp_path).model):
+        assert all(value_at(model.config, path) == value for path, value in overrides.items())
+        np.testing.assert_array_equal(families.logits(model), families.logits(generator.model))
+    np.testing.assert_array_equal(families.logits(generator.model), expected)
+
+
+def test_an_overridden_start_token_replaces_that_of_the_defaults(tmp_path):
+    generator = decodax.load(saved(tmp_path, families.CONFIGS["t5"]), overrides={"decoder_start_token_id": 7})
+    assert generator.model.config.decoder_start_token_id == generator.defaults["decoder_start_token_id"] == 7
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"max_position": 7}, "did you mean 'max_positions'"),
+        ({"vocab_size": 33}, "with the overrides of vocab_size, .* has shape"),
+        ({"embedding_norm": decodax.NormConfig()}, "a llama checkpoint has no tensor"),
+        ({"tie_embeddings": True}, "stores another head"),
+        (["max_positions"], "must map dotted paths to values"),
+    ],
+)
+def test_an_override_that_cannot_hold_is_refused(overrides, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        decodax.load(saved(tmp_path), overrides=overrides)
 
 
 def test_saving_in_place_keeps_the_family_and_unused_fields_and_removes_old_shards(tmp_path):
