@@ -1,16 +1,14 @@
-"""The command line's flags, and the search options that they stand for."""
+"""The command line's flags."""
 
-import contextlib
-import json
 from typing import Any
 
 from absl import flags
 
-from ...configs.constraints import Choices, Constraint, JsonSchema, Phrases, Regex
 from ...configs.search import DEFAULT_MAX_NEW_TOKENS
-from .text_files import read_lines
+from ..evaluation.metrics import BLEU_TOKENIZERS
 
-_SEARCH_FLAGS = {
+# Options that are given as text, and read by `parse_value`.
+SEARCH_FLAGS = {
     "num_beams": "1 is greedy search.",
     "num_return_sequences": "Results for each input.",
     "max_new_tokens": f"The most tokens to generate; {DEFAULT_MAX_NEW_TOKENS} if the checkpoint sets no limit.",
@@ -43,31 +41,16 @@ _SEARCH_FLAGS = {
     "prompt_lookup_num_tokens": "Drafts this many tokens a pass from earlier text; faster when the output copies it.",
     "seed": "Makes sampling repeatable.",
 }
-_TYPED_SEARCH_FLAGS = ("do_sample", "output_metrics", "stop_strings", "return_live")
-# Arguments of `Generator` and `Evaluator`, and what has no spelling as text.
-_NOT_OPTIONS = (
-    *("self", "inputs", "item", "config", "decoder_prefixes", "key", "progress", "processors", "mesh", "metrics"),
-    *(
-        "tokenizer",
-        "sources",
-        "references",
-        "defaults",
-        "tokenizer_config",
-        "generator",
-        "path",
-        "constraint",
-        "widest",
-    ),
-)
 # The flags that only some commands take.
 _ONLY = {
     "generate": ("input", "field", "format", "slots", "num_return_sequences", "return_live", "output_metrics"),
     "inspect": ("num_return_sequences",),
-    "evaluate": ("source", "reference", "field", "reference_field", "metrics", "slots"),
+    "evaluate": ("source", "reference", "field", "reference_field", "metrics", "bleu_tokenizer", "slots"),
 }
 
 
 def define() -> flags.FlagValues:
+    """A new set of all the flags, apart from absl's global one."""
     values = flags.FlagValues()
     values.set_gnu_getopt(True)
     into: dict[str, Any] = {"flag_values": values}
@@ -76,7 +59,10 @@ def define() -> flags.FlagValues:
     flags.DEFINE_string("source", None, "evaluate: a file with one input a line.", **into)
     flags.DEFINE_multi_string("reference", None, "evaluate: a file of right outputs. Repeat it for several.", **into)
     flags.DEFINE_list("metrics", "bleu,chrf", "evaluate: any of bleu, chrf, rouge and exact_match.", **into)
-    flags.DEFINE_string("field", None, "Read inputs from this field of JSON Lines; 'text' for a .jsonl file.", **into)
+    flags.DEFINE_string(
+        "bleu_tokenizer", None, f"evaluate: {', '.join(BLEU_TOKENIZERS)}; by default, it suits the references.", **into
+    )
+    flags.DEFINE_string("field", None, "The inputs' key in JSON, or column in CSV or TSV; 'text' for .jsonl.", **into)
     flags.DEFINE_string("reference_field", None, "evaluate: the same for references.", **into)
     flags.DEFINE_string("encoding", "utf-8", "Of the files that are read. Output is UTF-8.", **into)
     flags.DEFINE_string("output", None, "The file to write.", **into)
@@ -84,6 +70,9 @@ def define() -> flags.FlagValues:
     flags.DEFINE_string("prefix", "", "Text to put before each input, such as 'summarize: '.", **into)
     flags.DEFINE_string("decoder_prefix", None, "Text that each output must continue.", **into)
     flags.DEFINE_bool("chat", False, "Send each input as a user's message through the chat template.", **into)
+    flags.DEFINE_string("system", None, "A system message to put first. It implies --chat.", **into)
+    flags.DEFINE_bool("add_special_tokens", None, "Turn it off for inputs that already hold them.", **into)
+    flags.DEFINE_bool("skip_special_tokens", None, "Turn it off to keep them in the output's text.", **into)
     flags.DEFINE_bool("truncate", False, "Cut inputs that exceed the model's positions.", **into)
     flags.DEFINE_enum(
         "dtype", "float32", ["float32", "bfloat16", "float16", "int8"], "Of the weights in memory.", **into
@@ -98,50 +87,15 @@ def define() -> flags.FlagValues:
     flags.DEFINE_string("regex", None, "A pattern that each output must match.", **into)
     flags.DEFINE_string("json_schema", None, "A file with the schema that each output must fit.", **into)
     flags.DEFINE_multi_string("phrases", None, "Text that each output must hold. Repeat the flag for several.", **into)
-    flags.DEFINE_multi_string("option", [], "NAME=VALUE for any other search option.", **into)
-    for name, meaning in _SEARCH_FLAGS.items():
+    flags.DEFINE_multi_string("option", [], "NAME=VALUE for any other option, such as tools=JSON.", **into)
+    for name, meaning in SEARCH_FLAGS.items():
         flags.DEFINE_string(name, None, meaning, **into)
     return values
 
 
-def parse_value(text: str) -> Any:
-    """JSON, or true, false and none in any case; anything else is a word."""
-    for read in (json.loads, lambda text: json.loads(text.lower().replace("none", "null")), float):
-        with contextlib.suppress(ValueError):
-            return read(text)
-    return text
-
-
 def check_command(command: str, values: flags.FlagValues) -> None:
-    for name in sorted({name for names in _ONLY.values() for name in names} - set(_ONLY[command])):
+    """Raises if a flag was given that only other commands take."""
+    restricted = {name for names in _ONLY.values() for name in names}
+    for name in sorted(restricted - set(_ONLY[command])):
         if values[name].present:
             raise ValueError(f"{command} does not take --{name}")
-
-
-def _constraint(values: flags.FlagValues) -> dict[str, Constraint]:
-    makers = {
-        "choices": lambda path: Choices(tuple(line for line in read_lines(path, values.encoding) if line.strip())),
-        "json_schema": lambda path: JsonSchema("\n".join(read_lines(path, values.encoding))),
-        "regex": Regex,
-        "phrases": Phrases,
-    }
-    if len(given := [name for name in makers if values[name].present]) > 1:
-        raise ValueError(f"a search takes one constraint, got --{given[0]} and --{given[1]}")
-    return {"constraint": makers[name](values[name].value) for name in given}  # noqa: B035 (there is at most one)
-
-
-def search_options(values: flags.FlagValues) -> dict[str, Any]:
-    """The keyword arguments that every command passes on."""
-    options = {name: parse_value(getattr(values, name)) for name in _SEARCH_FLAGS if values[name].present}
-    options |= {name: values[name].value for name in _TYPED_SEARCH_FLAGS if values[name].present}
-    for option in values.option:
-        name, equals, value = option.partition("=")
-        if not equals or name in (*values, *_NOT_OPTIONS):
-            raise ValueError(
-                f"--option takes NAME=VALUE for a search option that has no flag of its own, got {option!r}"
-            )
-        options[name] = parse_value(value)
-    for name in ("output_metrics", "output_attentions", "return_live"):
-        if options.get(name) and values.format != "jsonl":
-            raise ValueError(f"text output cannot show {name}; add --format=jsonl")
-    return options | _constraint(values) | {"truncate": values.truncate, "decoder_prefix": values.decoder_prefix}

@@ -6,12 +6,15 @@ import sys
 from collections.abc import Sequence
 
 from absl.flags import Error as FlagError
-from absl.flags import UnrecognizedFlagError
+from absl.flags import FlagValues, UnrecognizedFlagError
 
 from ...configs.base import suggestion
 from ...configs.extras import MissingExtra
 from . import flags
-from .commands import COMMANDS
+from .evaluate import evaluate
+from .generate import generate
+from .inspect import inspect
+from .terminal import tell
 
 USAGE = """usage: decodax generate MODEL [TEXT...] [flags]
        decodax evaluate MODEL --source=FILE --reference=FILE [flags]
@@ -20,41 +23,58 @@ USAGE = """usage: decodax generate MODEL [TEXT...] [flags]
 MODEL is a folder or a Hugging Face id. generate reads its TEXT arguments, or else --input or standard input.
 Search flags that are not given come from the checkpoint. Put -- before a text that starts with a dash.
 """
-FAILED, MISTAKE, INTERRUPTED, CLOSED = 1, 2, 130, 141
+COMMANDS = {"generate": generate, "evaluate": evaluate, "inspect": inspect}
+FAILED = 1
+MISTAKE = 2
+INTERRUPTED = 130
+CLOSED = 141
 _NOT_THE_USERS_FAULT = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 
 
-def _complain(message: object, error: BaseException, status: int) -> int:
-    line = "; ".join([str(message), *getattr(error, "__notes__", ())])
-    print("decodax:", *line.split("\n"), file=sys.stderr)
-    return status
+def _complain(message: str, error: BaseException) -> None:
+    tell("; ".join([message, *getattr(error, "__notes__", ())]))
+
+
+def _print_help(values: FlagValues) -> None:
+    _module_heading, _, listing = values.get_help(include_special_flags=False).partition(":\n")
+    print(USAGE, listing, sep="\n", flush=True)
+
+
+def _dispatch(arguments: Sequence[str], values: FlagValues) -> int:
+    _program, *words = values(["decodax", *arguments])
+    if values.help:
+        _print_help(values)
+        return 0
+    if words and words[0] not in COMMANDS:
+        raise ValueError(f"there is no command {words[0]!r}; {suggestion(words[0], COMMANDS)}")
+    if len(words) < 2:
+        raise ValueError(f"usage: decodax {'|'.join(words or COMMANDS)} MODEL ...; see --help")
+    command, model, *texts = words
+    flags.check_command(command, values)
+    return COMMANDS[command](model, texts, values)
 
 
 def run(arguments: Sequence[str]) -> int:
-    """The exit status."""
+    """Runs the command that the arguments name, and returns its exit status."""
     values = flags.define()
     try:
-        _, *words = values(["decodax", *arguments])
-        if values.help:
-            print(USAGE, values.get_help(include_special_flags=False).partition(":\n")[2], sep="\n", flush=True)
-            return 0
-        if words and words[0] not in COMMANDS:
-            raise ValueError(f"there is no command {words[0]!r}; {suggestion(words[0], COMMANDS)}")
-        if len(words) < 2:
-            raise ValueError(f"usage: decodax {'|'.join(words or COMMANDS)} MODEL ...; see --help")
-        flags.check_command(words[0], values)
-        return COMMANDS[words[0]](words[1], words[2:], values)
+        return _dispatch(arguments, values)
     except UnrecognizedFlagError as error:
-        return _complain(f"there is no flag --{error.flagname}; {suggestion(error.flagname, values)}", error, MISTAKE)
+        _complain(f"there is no flag --{error.flagname}; {suggestion(error.flagname, values)}", error)
+        return MISTAKE
     except BrokenPipeError:
         # Python would otherwise complain when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return CLOSED
     except (FlagError, ValueError, OSError, MissingExtra) as error:
-        return _complain(error, error, FAILED if getattr(error, "errno", None) in _NOT_THE_USERS_FAULT else MISTAKE)
+        _complain(str(error), error)
+        return FAILED if getattr(error, "errno", None) in _NOT_THE_USERS_FAULT else MISTAKE
     except KeyboardInterrupt as error:
-        return _complain("interrupted", error, INTERRUPTED)
+        _complain("interrupted", error)
+        return INTERRUPTED
 
 
 def main() -> None:
+    # The hub's client logs every retry, and a download that fails has a line of ours.
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     sys.exit(run(sys.argv[1:]))

@@ -4,9 +4,10 @@ import collections
 import dataclasses
 import json
 import math
-import sys
 from collections.abc import Sequence
 from typing import Any
+
+from .terminal import tell
 
 # Whatever some reader or other takes for a line's end.
 _BREAKS = "\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"
@@ -30,11 +31,12 @@ def _plain(value: Any) -> Any:
 
 
 def one_line(text: str) -> str:
+    """A text as one line, with its line breaks escaped as in JSON and its backslashes doubled."""
     return text.replace("\\", "\\\\").translate(_JSON_ESCAPES) + "\n"
 
 
 def record(item: Any, results: Sequence[Any], form: str, count: int, escaped: bool) -> str:
-    """All the output for one input: a JSON line, or `count` texts."""
+    """All the output for one input: a JSON line, or `count` texts, which are one line each if `escaped`."""
     if form == "jsonl":
         line = json.dumps({"input": item, "results": [_plain(one) for one in results]}, ensure_ascii=False)
         return line.translate(_JSON_ESCAPES) + "\n"
@@ -46,5 +48,5 @@ def report(reasons: collections.Counter[str]) -> int:
     """Says which outputs did not end by themselves, since plain text cannot show it. Returns the exit status."""
     for reason, cause in _CAUSES.items():
         if reasons[reason]:
-            print(f"decodax: {reasons[reason]} of {reasons.total()} outputs {cause}", file=sys.stderr)
-    return int(reasons["nan"] > 0)
+            tell(f"{reasons[reason]} of {reasons.total()} outputs {cause}")
+    return 1 if reasons["nan"] else 0

@@ -10,9 +10,10 @@ import pytest
 import tiny
 
 import decodax
-from decodax.runtime.cli import commands, text_files
+from decodax.runtime.cli import loading, output
 from decodax.runtime.cli import main as cli
 from decodax.runtime.text import inputs
+from decodax.runtime.text.limits import LONGEST_TEXT
 
 TEXTS = ["w5 w6", "w7"]
 
@@ -32,7 +33,7 @@ def folder(generator, tmp_path_factory):
 
 @pytest.fixture
 def run(folder, capsys, monkeypatch):
-    monkeypatch.setattr(commands, "_keep_compiled_programs", lambda: None)
+    monkeypatch.setattr(loading, "keep_compiled_programs", lambda: None)
     return lambda *arguments, command="generate": (cli.run([command, folder, *arguments]), *capsys.readouterr())
 
 
@@ -134,7 +135,7 @@ def test_a_write_that_is_cut_short_leaves_whole_lines(run, tmp_path, monkeypatch
             super().write(data[:1])
             raise error
 
-    monkeypatch.setattr(text_files, "open", lambda path, *_, **__: Filling(path, "w"), raising=False)
+    monkeypatch.setattr(output, "open", lambda path, *_, **__: Filling(path, "w"), raising=False)
     found, _, err = run(*TEXTS, f"--output={tmp_path}/out.txt")
     assert (found, (tmp_path / "out.txt").read_text()) == (status, run(TEXTS[0])[1])
     assert "answers the first 1 inputs" in err
@@ -151,8 +152,8 @@ def test_an_existing_output_survives_a_bad_model_a_bad_input_and_being_the_input
 
 
 def test_a_line_past_the_limit_is_refused(run, tmp_path):
-    (tmp_path / "in.txt").write_text("\n" + "x" * (text_files.LONGEST_TEXT + 1))
-    assert f"line 2 has more than the limit of {text_files.LONGEST_TEXT:,}" in run(f"--input={tmp_path}/in.txt")[2]
+    (tmp_path / "in.txt").write_text("\n" + "x" * (LONGEST_TEXT + 1))
+    assert f"line 2 has more than the limit of {LONGEST_TEXT:,}" in run(f"--input={tmp_path}/in.txt")[2]
 
 
 def test_a_closed_pipe_ends_quietly():
@@ -190,8 +191,9 @@ def test_a_missing_extra_is_named_with_its_install_command(run, monkeypatch):
     assert "pip install 'decodax[constraints]'" in run("w5", "--regex=w7", "--eos_token_id=1")[2]
 
 
-def test_help_does_not_import_jax():
-    code = "import sys; from decodax.runtime.cli import main; main.run(['--help']); assert 'jax' not in sys.modules"
+def test_help_imports_neither_jax_nor_transformers():
+    code = "import sys; from decodax.runtime.cli import main; main.run(['--help'])\n"
+    code += "assert not {'jax', 'transformers'} & sys.modules.keys()"
     assert (
         "--num_beams" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     )
@@ -225,10 +227,16 @@ def test_sampling_flags_and_metrics_reach_jsonl(run, generator):
 
 def test_a_terminal_gets_the_text_piece_by_piece(run, generator, monkeypatch):
     shown = []
-    terminal = type(
-        "Terminal", (io.StringIO,), {"isatty": lambda _: True, "flush": lambda s: shown.append(s.getvalue())}
-    )()
-    monkeypatch.setattr(sys, "stdout", terminal)
+
+    class Terminal(io.BytesIO):
+        def isatty(self):
+            return True
+
+        def write(self, data):
+            shown.append(data.decode())
+            return len(data)
+
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(Terminal()))
     assert run("w5 w6")[0] == 0
-    assert terminal.getvalue() == lines(generator.generate("w5 w6"))
-    assert len(set(shown)) == len(terminal.getvalue().split()) > 1
+    assert "".join(shown) == lines(generator.generate("w5 w6"))
+    assert len([piece for piece in shown if piece.strip()]) == len("".join(shown).split()) > 1
