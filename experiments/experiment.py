@@ -7,6 +7,7 @@ from typing import Any
 import decodax
 from decodax.runtime.cli.text_files import read_lines
 
+# Sources, and their targets.
 Pairs = tuple[list[Any], list[Any]]
 
 
@@ -38,13 +39,16 @@ class Experiment(decodax.Config):
     seed: int = 0
 
     def validate(self) -> None:
-        self._at_least(1, "steps", "evaluate_every", "save_every", "rows", "width")
+        for name in ("steps", "evaluate_every", "save_every", "rows", "width"):
+            if getattr(self, name) < 1:
+                raise ValueError(f"{type(self).__name__}.{name} must be at least 1, got {getattr(self, name)}")
         if not 0 <= self.warmup_steps < self.steps:
             raise ValueError(f"warmup_steps={self.warmup_steps} must be from 0 to below steps={self.steps}")
         if "bleu" not in self.metrics:
             raise ValueError("metrics needs 'bleu', which chooses the best model")
 
     def task(self, data_dir: pathlib.Path | None, encoding: str) -> Task:
+        """The model and the data, which each experiment defines."""
         raise NotImplementedError
 
 
@@ -54,7 +58,8 @@ def read_multi30k(data_dir: pathlib.Path | None, encoding: str, prefix: str = ""
         raise ValueError("this experiment needs --data_dir, a folder with train, val and test_2016_flickr .en and .de")
     sets = {}
     for name, stem in {"train": "train", "validation": "val", "test": "test_2016_flickr"}.items():
-        sources, targets = (list(read_lines(data_dir / f"{stem}.{side}", encoding)) for side in ("en", "de"))
+        sources = list(read_lines(data_dir / f"{stem}.en", encoding))
+        targets = list(read_lines(data_dir / f"{stem}.de", encoding))
         if len(sources) != len(targets) or not sources:
             raise ValueError(f"{stem}.en has {len(sources)} lines and {stem}.de has {len(targets)}")
         sets[name] = [prefix + source for source in sources], targets

@@ -8,15 +8,23 @@ from experiment import Experiment, Task, read_multi30k
 
 import decodax
 
-START, EOS = "<s>", "</s>"
+START = "<s>"
+EOS = "</s>"
 _BLOCK = decodax.BlockConfig(feed_forward=decodax.FeedForwardConfig(hidden_dim=512, activation="relu"), dropout=0.15)
-_STACK = {"vocab_size": 6000, "dim": 256, "num_layers": 3, "num_heads": 4}
-_STACK |= {"embedding_scale": 16.0, "embedding_dropout": 0.15}
+_STACK = {
+    "vocab_size": 6000,
+    "dim": 256,
+    "num_layers": 3,
+    "num_heads": 4,
+    "embedding_scale": 16.0,
+    "embedding_dropout": 0.15,
+}
 
 
 def train_tokenizer(texts: list[str], vocab_size: int) -> tokenizers.Tokenizer:
     """Byte-level BPE, so that no character is unknown."""
-    tokenizer, splitter = tokenizers.Tokenizer(tokenizers.models.BPE()), tokenizers.pre_tokenizers.ByteLevel
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    splitter = tokenizers.pre_tokenizers.ByteLevel
     tokenizer.pre_tokenizer = splitter(add_prefix_space=True)
     tokenizer.decoder = tokenizers.decoders.Sequence(
         [tokenizers.decoders.ByteLevel(), tokenizers.decoders.Strip(" ", 1)]
@@ -36,7 +44,8 @@ class Multi30k(Experiment):
 
     def task(self, data_dir: pathlib.Path | None, encoding: str) -> Task:
         sets = read_multi30k(data_dir, encoding)
-        tokenizer = train_tokenizer([*sets["train"][0], *sets["train"][1]], self.model.decoder.vocab_size)
+        sources, targets = sets["train"]
+        tokenizer = train_tokenizer([*sources, *targets], self.model.decoder.vocab_size)
         defaults = {"eos_token_id": tokenizer.token_to_id(EOS)}
         generator = decodax.Generator(decodax.build(self.model, seed=self.seed), tokenizer, defaults=defaults)
         return Task(generator=generator, **sets)

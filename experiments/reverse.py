@@ -8,9 +8,16 @@ from experiment import Experiment, Pairs, Task
 
 import decodax
 
-EOS, FIRST_SYMBOL = 1, 2
-_STACK = {"vocab_size": 24, "dim": 64, "num_layers": 2, "num_heads": 4}
-_STACK |= {"positions": decodax.LearnedPositions(), "max_positions": 16}
+EOS = 1
+FIRST_SYMBOL = 2
+_STACK = {
+    "vocab_size": 24,
+    "dim": 64,
+    "num_layers": 2,
+    "num_heads": 4,
+    "positions": decodax.LearnedPositions(),
+    "max_positions": 16,
+}
 
 
 @decodax.register
@@ -29,7 +36,9 @@ class Reverse(Experiment):
         def pairs(count: int) -> Pairs:
             lengths = random.integers(4, self.longest + 1, count)
             rows = [random.integers(FIRST_SYMBOL, self.model.decoder.vocab_size, size).tolist() for size in lengths]
-            return [[*row, EOS] for row in rows], [[*row[::-1], EOS] for row in rows]
+            sources = [[*row, EOS] for row in rows]
+            targets = [[*reversed(row), EOS] for row in rows]
+            return sources, targets
 
         generator = decodax.Generator(decodax.build(self.model, seed=self.seed), defaults={"eos_token_id": EOS})
         return Task(
