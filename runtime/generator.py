@@ -50,6 +50,7 @@ class Generator:
         self.model, self.tokenizer, self.mesh = model, whole_tokenizer(tokenizer), mesh
         self.defaults, self.tokenizer_config = dict(defaults or {}), dict(tokenizer_config or {})
         self._source_fields: dict[str, Any] = {}
+        self._unused_defaults: dict[str, Any] = {}
 
     def generate(
         self,
@@ -179,6 +180,7 @@ class Generator:
             defaults=self.defaults,
             tokenizer_config=self.tokenizer_config,
             source_fields=self._source_fields,
+            unused_defaults=self._unused_defaults,
         )
         checkpoint.write(whole, folder)
 
@@ -214,6 +216,7 @@ def load(
     dtype: DTypeLike = "float32",
     revision: str | None = None,
     mesh: Mesh | None = None,
+    overrides: Mapping[str, Any] | None = None,
 ) -> Generator:
     """Opens a checkpoint from a folder, or by its id on the Hugging Face hub.
 
@@ -221,11 +224,13 @@ def load(
         dtype: Of the weights in memory: "float32", "bfloat16", "float16" or "int8", whatever they are stored as.
         revision: A branch, tag or commit on the hub.
         mesh: As for `Generator`. Each weight goes straight to its devices.
+        overrides: Changes to the model's config by dotted path, as for `Config.override`.
     """
     check_mesh(mesh)
-    found = checkpoint.read(source, revision, dtype, mesh)
+    found = checkpoint.read(source, revision, dtype, mesh, overrides)
     generator = Generator(
         found.model, found.tokenizer, defaults=found.defaults, tokenizer_config=found.tokenizer_config, mesh=mesh
     )
     generator._source_fields = found.source_fields
+    generator._unused_defaults = found.unused_defaults
     return generator

@@ -19,7 +19,7 @@ from ..planner import Planner, whole_tokenizer
 from ..progress import with_progress
 from ..results import text_of
 from ..text.inputs import as_batch
-from .metrics import Metric, build_metric, check_metric
+from .metrics import Metric, build_metric, check_metrics
 from .processes import from_all
 
 
@@ -60,6 +60,7 @@ class Evaluator:
         references: For each source, a text, a list of token ids, or a list of several.
         metrics: "bleu", "chrf", "rouge", "exact_match", or `function(hypotheses, references)`, which returns a number
             or a dict of them.
+        bleu_tokenizer: "13a", "intl", "zh", "char" or "none". By default, it suits the references' script.
         defaults: As for `Generator`, like the other arguments. Unless they or the search say otherwise, EOS is the
             token with which the tokenizer closes a text.
     """
@@ -72,6 +73,7 @@ class Evaluator:
         config: Search | None = None,
         *,
         metrics: str | Sequence[str | Callable[..., Any]] = ("bleu",),
+        bleu_tokenizer: str | None = None,
         defaults: Mapping[str, Any] | None = None,
         tokenizer_config: Mapping[str, Any] | None = None,
         mesh: Mesh | None = None,
@@ -87,8 +89,8 @@ class Evaluator:
         if len(self._examples[0]) != len(self._examples[1]):
             raise ValueError(f"there are {len(self._examples[0])} sources and {len(self._examples[1])} references")
         self._wanted = [metrics] if isinstance(metrics, str) or callable(metrics) else list(metrics)
-        for metric in self._wanted:
-            check_metric(metric)
+        check_metrics(self._wanted, bleu_tokenizer)
+        self._bleu_tokenizer = bleu_tokenizer
         check_mesh(mesh)
         self._defaults = _closing_token(self._tokenizer) | dict(defaults or {})
         self._tokenizer_config, self._config, self._options = dict(tokenizer_config or {}), config, options
@@ -138,9 +140,8 @@ class Evaluator:
         ]
         as_given = texts if any(len(several) > 1 for several in texts) else [text for [text] in texts]
         requests = [request for request in requests[mine] if request.index not in blank]
-        return _Prepared(
-            config, plan, requests, len(sources), [build_metric(metric, texts, as_given) for metric in self._wanted]
-        )
+        metrics = [build_metric(metric, texts, as_given, self._bleu_tokenizer) for metric in self._wanted]
+        return _Prepared(config, plan, requests, len(sources), metrics)
 
     def _text(self, item: Any, config: Search, name: str) -> str:
         if isinstance(item, str):
