@@ -235,7 +235,8 @@ def test_a_git_lfs_pointer_and_a_file_in_place_of_a_folder_are_named(tmp_path):
 )
 def test_overrides_change_the_model_and_are_saved_with_it(name, overrides, tmp_path):
     config = families.CONFIGS[name]
-    expected = families.logits(tiny.model(config.override(overrides)))
+    structure = jax.tree.structure(tiny.model(config.override(overrides)))
+    expected = families.logits(structure.unflatten(jax.tree.leaves(tiny.model(config))))
     assert not np.allclose(expected, families.logits(tiny.model(config)))
     generator = decodax.load(saved(tmp_path, config), overrides=overrides)
     generator.save(tmp_path)
