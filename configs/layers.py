@@ -1,7 +1,7 @@
 """Configs of a block and its parts. Widths that all blocks share come from the stack."""
 
 import dataclasses
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from .base import Config
 from .masks import Mask
@@ -9,6 +9,14 @@ from .serialization import register
 
 Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]
 Backend = Literal["auto", "dense", "blockwise", "pallas"]
+
+
+class HeadShape(NamedTuple):
+    """An attention layer's KV heads, the query heads that read each of them, and a head's width."""
+
+    kv_heads: int
+    group: int
+    head_dim: int
 
 
 @register
@@ -50,14 +58,14 @@ class AttentionConfig(Config):
         self._positive("scale")
         self._rates("dropout")
 
-    def head_shape(self, dim: int, num_heads: int) -> tuple[int, int, int]:
-        """KV heads, query heads for each of them, and a head's width."""
+    def head_shape(self, dim: int, num_heads: int) -> HeadShape:
+        """The layer's heads in a stack of this width and this many query heads."""
         kv_heads = self.num_kv_heads or num_heads
         if num_heads % kv_heads:
             raise ValueError(f"num_heads={num_heads} must be a multiple of num_kv_heads={kv_heads}")
         if self.head_dim is None and dim % num_heads:
             raise ValueError(f"dim={dim} must be a multiple of num_heads={num_heads}, or set head_dim")
-        return kv_heads, num_heads // kv_heads, self.head_dim or dim // num_heads
+        return HeadShape(kv_heads=kv_heads, group=num_heads // kv_heads, head_dim=self.head_dim or dim // num_heads)
 
 
 @register

@@ -48,7 +48,7 @@ class StackConfig(Config):
         if isinstance(self.block.cross_attention, AttentionConfig):
             self.block.cross_attention.head_shape(self.dim, self.num_heads)
         if isinstance(self.block.attention, AttentionConfig):
-            *_, head_dim = self.block.attention.head_shape(self.dim, self.num_heads)
+            head_dim = self.block.attention.head_shape(self.dim, self.num_heads).head_dim
             if isinstance(self.positions, RotaryPositions) and head_dim % 2:
                 raise ValueError(f"rotary positions need an even head_dim, got {head_dim}")
 

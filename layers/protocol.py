@@ -13,7 +13,7 @@ from ..configs.base import Config
 from ..configs.masks import Mask
 from ..configs.positions import RotaryPositions
 from .attention.biases import DenseBias, RelativeBias
-from .cache.keys import Placement
+from .cache.slots import Placement
 from .tokens import Tokens
 
 

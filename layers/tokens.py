@@ -1,31 +1,13 @@
 """Where each token stands: all that a mask may know about it."""
 
-from typing import Any, Self
+from typing import Self
 
 import jax
-import jax.core
 import jax.numpy as jnp
-import numpy as np
 from flax import struct
-from jaxtyping import Array, ArrayLike, Int
+from jaxtyping import Array, ArrayLike, Bool, Int
 
-
-def concrete(value: Any) -> np.ndarray | None:
-    """The value on the host, or None while it is being traced."""
-    return None if isinstance(value, jax.core.Tracer) else np.asarray(value)
-
-
-def row_lengths(lengths: Int[ArrayLike, " batch"] | None, batch: int, width: int) -> Int[Array, " batch"]:
-    """Checked counts of real tokens in right-padded rows. None means that all are real."""
-    if lengths is None:
-        return jnp.asarray(np.full(batch, width, np.int32))
-    known = concrete(lengths)
-    lengths = jnp.asarray(lengths)
-    if lengths.shape != (batch,) or not jnp.issubdtype(lengths.dtype, jnp.integer):
-        raise ValueError(f"lengths must be {batch} integers, one a row, got {lengths.dtype}{list(lengths.shape)}")
-    if known is not None and ((known < 0) | (known > width)).any():
-        raise ValueError(f"lengths must be between 0 and the rows' width of {width}, got {known.tolist()}")
-    return lengths.astype(jnp.int32)
+from .checks import AnyArray, Unchecked, row_lengths
 
 
 def regroup(array: Array, batch: int, axis: int) -> Array:
@@ -39,8 +21,10 @@ def regroup(array: Array, batch: int, axis: int) -> Array:
 def _rank_in_segment(
     segment: Int[Array, "batch length"], index: Int[Array, "batch length"]
 ) -> Int[Array, "batch length"]:
+    """How many tokens of its own segment stand before each token."""
     ordered, order = jax.lax.sort_key_val(segment, index)
-    starts = jax.lax.cummax(jnp.where(ordered != jnp.roll(ordered, 1, axis=1), index, 0), axis=1)
+    opens_segment = ordered != jnp.roll(ordered, 1, axis=1)
+    starts = jax.lax.cummax(jnp.where(opens_segment, index, 0), axis=1)
     return jnp.put_along_axis(index, order, index - starts, axis=1, inplace=False)
 
 
@@ -57,10 +41,10 @@ class Tokens(struct.PyTreeNode):
         batch: int,
         length: int,
         *,
-        lengths: Int[ArrayLike, " batch"] | None = None,
-        segment_ids: Int[ArrayLike, "batch length"] | None = None,
-        prefix_lengths: Int[ArrayLike, " batch"] | Int[ArrayLike, "batch length"] | None = None,
-        offset: Int[ArrayLike, " batch"] | int = 0,
+        lengths: Int[ArrayLike, " batch"] | Unchecked | None = None,
+        segment_ids: Int[ArrayLike, "batch length"] | Unchecked | None = None,
+        prefix_lengths: Int[ArrayLike, " batch"] | Int[ArrayLike, "batch length"] | Unchecked | None = None,
+        offset: Int[ArrayLike, " #batch"] | Unchecked = 0,
     ) -> Self:
         """Rows that are right-padded to `lengths`, or packed. `offset` counts the tokens already cached.
 
@@ -77,9 +61,13 @@ class Tokens(struct.PyTreeNode):
         prefix = None
         if prefix_lengths is not None:
             prefix = jnp.broadcast_to(jnp.asarray(prefix_lengths, jnp.int32).reshape(batch, -1), index.shape)
-        return cls(
-            position=index + jnp.asarray(offset, jnp.int32).reshape(-1, 1), segment=segment, prefix_length=prefix
-        )
+        position = index + jnp.asarray(offset, jnp.int32).reshape(-1, 1)
+        return cls(position=position, segment=segment, prefix_length=prefix)
+
+    @property
+    def real(self) -> Bool[AnyArray, "*shape"]:
+        """Which tokens are not padding."""
+        return self.segment != 0
 
     def regroup(self, batch: int) -> Self:
         """Sets the beams of each input side by side, as that input's queries."""

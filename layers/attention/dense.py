@@ -8,7 +8,7 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ...configs.masks import Mask
-from ..tokens import Tokens
+from ..tokens import Tokens, regroup
 from ..weights.linear import dropout
 from .biases import Bias
 from .masks import dense_mask, within_segments
@@ -22,6 +22,20 @@ class Queries(struct.PyTreeNode):
 
     vectors: Float[Array, "batch kv_heads group target head_dim"]
     tokens: Tokens
+
+    @classmethod
+    def of(cls, by_token: Float[Array, "batch target kv_heads group head_dim"], tokens: Tokens) -> Self:
+        """Queries from vectors that are laid out token by token, as a projection gives them."""
+        return cls(by_token.transpose(0, 2, 3, 1, 4), tokens)
+
+    @property
+    def length(self) -> int:
+        """How many queries each row has."""
+        return self.vectors.shape[3]
+
+    def regroup(self, rows: int) -> Self:
+        """The same queries in `rows` rows: an input's beams stand side by side, or apart."""
+        return self.replace(vectors=regroup(self.vectors, rows, axis=3), tokens=self.tokens.regroup(rows))
 
 
 class Keys(struct.PyTreeNode):
@@ -42,22 +56,28 @@ class Keys(struct.PyTreeNode):
     growing: bool = struct.field(pytree_node=False, default=False)
     transposed: bool = struct.field(pytree_node=False, default=False)
 
+    @property
+    def length(self) -> int:
+        """How many slots each row has, filled or not."""
+        return self.values.shape[2]
+
     def by_row(self) -> Self:
+        """The same keys, laid out as the values are."""
         return self.replace(keys=self.keys.swapaxes(2, 3), transposed=False) if self.transposed else self
 
 
 class Pattern(struct.PyTreeNode):
-    """What shapes the attention weights, beside the queries and keys."""
+    """What shapes the attention weights, beside the queries and keys. When `observing`, the result keeps its logits."""
 
     mask: Mask = struct.field(pytree_node=False)
     bias: Bias | None = None
     dropout_rate: float = struct.field(pytree_node=False, default=0.0)
     dropout_key: PRNGKeyArray | None = None
-    keep_logits: bool = struct.field(pytree_node=False, default=False)
+    observing: bool = struct.field(pytree_node=False, default=False)
 
 
 class Partial(struct.PyTreeNode):
-    """With weights exp(logit - shift): their sum, and the sum of the values under them."""
+    """Attention over some of the keys. With weights exp(logit - shift): their sum, and the values' sum under them."""
 
     shift: Float[Array, "batch kv_heads group target 1"]
     total: Float[Array, "batch kv_heads group target 1"]
@@ -68,29 +88,39 @@ class Partial(struct.PyTreeNode):
     def nothing(cls, shape: tuple[int, ...]) -> Self:
         """Attention over no keys, for queries of this shape."""
         total = jnp.zeros((*shape[:-1], 1), jnp.float32)
-        return cls(total + LOWEST, total, jnp.zeros(shape, jnp.float32))
+        return cls(shift=total + LOWEST, total=total, weighted=jnp.zeros(shape, jnp.float32))
 
-    def merge(self, other: "Partial") -> Self:
+    def merge(self, other: Self) -> Self:
+        """Attention over this result's keys and then the other's, under one softmax."""
         shift = jax.lax.stop_gradient(jnp.maximum(self.shift, other.shift))
-        ours, theirs = jnp.exp(self.shift - shift), jnp.exp(other.shift - shift)
-        return self.replace(
-            shift=shift,
-            total=ours * self.total + theirs * other.total,
-            weighted=ours * self.weighted + theirs * other.weighted,
-            logits=None
-            if self.logits is None or other.logits is None
-            else jnp.concat([self.logits, other.logits], axis=-1),
-        )
+        ours = jnp.exp(self.shift - shift)
+        theirs = jnp.exp(other.shift - shift)
+        total = ours * self.total + theirs * other.total
+        weighted = ours * self.weighted + theirs * other.weighted
+        logits = None
+        if self.logits is not None and other.logits is not None:
+            logits = jnp.concat([self.logits, other.logits], axis=-1)
+        return self.replace(shift=shift, total=total, weighted=weighted, logits=logits)
+
+    def regroup(self, rows: int) -> Self:
+        """The same result in `rows` rows, as `Queries.regroup` would have set its queries."""
+        return jax.tree.map(lambda array: regroup(array, rows, axis=3), self)
 
     def output(self) -> Float[Array, "batch kv_heads group target head_dim"]:
-        """Zero for a query that sees nothing."""
+        """The mean of the values under the softmax, and zero for a query that sees nothing."""
         return self.weighted / jnp.where(self.total == 0, 1, self.total)
 
+    def output_by_token(self) -> Float[Array, "batch target kv_heads group head_dim"]:
+        """The output, laid out as `Queries.of` takes its vectors."""
+        return self.output().transpose(0, 3, 1, 2, 4)
+
     def log_total(self) -> Float[Array, "batch kv_heads group target 1"]:
+        """The log of the softmax's denominator, and LOWEST for a query that sees nothing."""
         return self.shift + jnp.log(jnp.where(self.total == 0, 1, self.total))
 
 
 def seen(queries: Queries, keys: Keys, mask: Mask) -> Bool[Array, "batch 1 target source"]:
+    """Which keys each query sees: those that the mask shows, in its own segment and among its own ancestors."""
     shown = dense_mask(within_segments(mask), queries.tokens, keys.tokens)
     return shown if keys.lineage is None else shown & keys.lineage[:, None]
 
@@ -118,8 +148,11 @@ def attend_densely(
     weights = jnp.exp(logits - shift)
     batch, kv_heads, group, target, source = weights.shape
     kept = dropout(weights, pattern.dropout_rate, pattern.dropout_key).astype(keys.values.dtype)
-    weighted = jnp.matmul(
-        kept.reshape(batch, kv_heads, group * target, source), keys.values, preferred_element_type=jnp.float32
+    kept = kept.reshape(batch, kv_heads, group * target, source)
+    weighted = jnp.matmul(kept, keys.values, preferred_element_type=jnp.float32)
+    return Partial(
+        shift=shift,
+        total=weights.sum(axis=-1, keepdims=True),
+        weighted=weighted.reshape(queries.vectors.shape),
+        logits=logits if pattern.observing else None,
     )
-    total = weights.sum(axis=-1, keepdims=True)
-    return Partial(shift, total, weighted.reshape(queries.vectors.shape), logits if pattern.keep_logits else None)

@@ -8,9 +8,10 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
 from ..attention.biases import DenseBias
-from ..models.stack import refuse
+from ..checks import refuse
 from ..tokens import Tokens
-from .keys import KeyValueCache, SlotTable, Stored
+from .keys import KeyValueCache, Stored
+from .slots import SlotTable
 
 
 class Source(struct.PyTreeNode):

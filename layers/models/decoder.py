@@ -15,10 +15,11 @@ from ...configs.models import DecoderConfig
 from ..attention import observed
 from ..attention.biases import DenseBias
 from ..cache.states import DecoderStates, Source, key_value_caches
+from ..checks import as_token_ids, concrete, row_lengths
 from ..protocol import LayerContext, StateSpec
-from ..tokens import Tokens, concrete, row_lengths
+from ..tokens import Tokens
 from ..weights.matrix import matrix, normal
-from .stack import Stack, as_token_ids
+from .stack import Stack
 
 PREFILL_CHUNK = 256
 

@@ -2,10 +2,11 @@
 
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
+from ..checks import as_token_ids
 from ..protocol import LayerContext
 from ..tokens import Tokens
 from ..weights.matrix import Matrix
-from .stack import Stack, as_token_ids
+from .stack import Stack
 
 
 class Encoder(Stack):

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
+from ..checks import as_token_ids, refuse
 from ..tokens import Tokens
-from .stack import as_token_ids, refuse
 from .whole import EncoderDecoder, Model
 
 

@@ -5,42 +5,24 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from ...configs.masks import Bidirectional, Causal
 from ...configs.models import DecoderConfig, StackConfig
 from ...configs.positions import LearnedPositions, RelativePositions, RotaryPositions
 from ..block import Block
+from ..checks import refuse
 from ..norms import build_norm
 from ..positions import relative_bias
 from ..protocol import LayerContext, LayerSite
-from ..tokens import Tokens, concrete
+from ..tokens import Tokens
 from ..weights.linear import dropout
 from ..weights.matrix import Matrix, matrix, normal
 
 # Blocks of one shape are then traced once, not once each.
 _step_block = jax.jit(Block.__call__)
-
-
-def as_token_ids(token_ids: Int[ArrayLike, "batch length"]) -> Int[Array, "batch length"]:
-    known = concrete(token_ids)
-    ids = jnp.asarray(token_ids) if known is None else known
-    if ids.ndim != 2 or not jnp.issubdtype(ids.dtype, jnp.integer):
-        raise ValueError(f"token ids must be integers [batch, length], got {ids.dtype}{list(ids.shape)}")
-    if known is None:
-        return jnp.asarray(ids, jnp.int32)
-    # Narrowing would wrap a huge id around into the vocabulary, and `jnp.asarray` compiles for each shape.
-    return jax.device_put(np.clip(known.astype(np.int64), -(2**31), 2**31 - 1).astype(np.int32))
-
-
-def refuse(faults: Bool[Array, "batch *rest"], message: str, values: Array) -> None:
-    """Raises at the first fault, if they are concrete. `message` is formatted with its row and value."""
-    if (known := concrete(faults)) is not None and known.any():
-        where = tuple(np.argwhere(known)[0])
-        raise ValueError(message.format(row=where[0], value=np.asarray(values)[where]))
 
 
 class Stack(nnx.Module):

@@ -14,6 +14,7 @@ from ...attention.blockwise import Index, Result, tiles_in_reach
 from ...attention.dense import LOWEST, Keys, Pattern, Queries
 from ...attention.masks import visible, within_segments
 from ...tokens import Tokens
+from .. import platform
 
 OLDEST_JAX = (0, 12, 1)
 # The rows of one wgmma instruction, and the 16-bit elements in one swizzled row of shared memory.
@@ -192,12 +193,12 @@ def _check(queries: Queries, keys: Keys, pattern: Pattern) -> None:
 
 def _interpreter() -> Any:
     """The interpreter's settings on the CPU, and None where the kernel compiles."""
-    device = jax.devices()[0]
-    if device.platform == "cpu":
+    if platform.current().interprets_kernels:
         # JAX has no public name for this yet.
         from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 
         return InterpretGPUParams(detect_races=True)
+    device = jax.devices()[0]
     if getattr(device, "compute_capability", None) != "9.0":
         raise ValueError(f'backend="pallas" needs a Hopper GPU (H100, H200), got {device.device_kind}; {_WAY_OUT}')
     return None

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import decodax
 from decodax.decoding import cache as caches
-from decodax.layers.cache.keys import SlotTable
+from decodax.layers.cache.slots import SlotTable
 
 WINDOW = tiny.DECODER.override({"block.attention.mask": decodax.SlidingWindow(size=4)})
 MIXED = tiny.DECODER.override(layer_masks=[decodax.Chunked(size=3), decodax.Causal()])

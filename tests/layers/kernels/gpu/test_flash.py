@@ -16,6 +16,7 @@ from decodax.configs.models import DecoderConfig
 from decodax.layers.attention.backends import attend
 from decodax.layers.attention.biases import DenseBias
 from decodax.layers.attention.dense import LOWEST, Keys, Pattern, Queries, attend_densely
+from decodax.layers.kernels import platform
 from decodax.layers.kernels.gpu import flash
 from decodax.layers.models.decoder import Decoder
 from decodax.layers.tokens import Tokens
@@ -260,6 +261,7 @@ def test_a_gpu_without_wgmma_is_refused(monkeypatch):
         platform, compute_capability, device_kind = "gpu", "8.0", "NVIDIA A100"
 
     inputs = plain_inputs()
+    monkeypatch.setattr(platform, "current", platform.accelerator)
     monkeypatch.setattr(jax, "devices", lambda: [Ampere()])
     with pytest.raises(ValueError, match=r'Hopper GPU.*got NVIDIA A100.*backend="blockwise"'):
         flash.flash_forward(*inputs)

@@ -1,0 +1,175 @@
+"""Which slot each key goes to, and which slots each beam reads. Beam search only permutes this table.
+
+Before a search, tokens go to the prompt part, one copy for each input. `fork` adds a generated part that all of an
+input's beams write to. Each new token takes the lowest slot that no live beam descends from, so the slots in use stay
+near the front, and number far fewer than beams × steps. A mask over them costs the square of the beams, so wide beams
+keep their ancestors' slots as indices. Rows that never change parent (samples, or continuations to score) are `split`
+instead: each gets a generated part of its own, which fills as a prompt does.
+"""
+
+from typing import Self
+
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Bool, Int
+
+from ..checks import AnyArray
+from ..tokens import Tokens
+
+# From this many beams on, reading by index is faster than masking.
+WIDE = 32
+
+
+def slots_for(tokens: int, window: int | None) -> int:
+    """How many slots one sequence needs for so many tokens."""
+    return tokens if window is None else min(tokens, window)
+
+
+def _as_tokens(positions: Int[Array, "batch slots"]) -> Tokens:
+    return Tokens(position=positions, segment=(positions >= 0).astype(jnp.int32))
+
+
+def _lowest_free_slots(free: Bool[Array, "batch slots"], count: int) -> Int[Array, "batch count"]:
+    """The first `count` free slots of each row. The nth comes after all the slots with at most n free ones so far."""
+    free_so_far = jnp.cumsum(free, axis=1)
+    return (free_so_far[:, None, :] <= jnp.arange(count)[None, :, None]).sum(axis=2)
+
+
+class Placement(struct.PyTreeNode):
+    """Where one call's tokens go and what its queries then read: worked out once for all the layers of a window.
+
+    Attributes:
+        slots: Past the end for a token that is not kept.
+        fresh: Set when the tokens are read directly, because writing them could overwrite keys that they need.
+    """
+
+    slots: Int[Array, "rows new"]
+    prompt: Tokens
+    generated: Tokens | None = None
+    lineage: Bool[Array, "batch beams generated"] | None = None
+    ancestors: Int[Array, "batch beams steps"] | None = None
+    fresh: Tokens | None = None
+
+
+class SlotTable(struct.PyTreeNode):
+    """The absolute position in each slot (-1: empty), and which generated slots each beam descends from."""
+
+    window: int | None = struct.field(pytree_node=False)
+    prompt: Int[Array, "batch prompt"]
+    generated: Int[Array, "rows generated"] | None = None
+    lineage: Bool[Array, "batch beams generated"] | None = None
+    ancestors: Int[Array, "batch beams steps"] | None = None
+
+    @property
+    def has_beams(self) -> bool:
+        """Whether the table was forked, so that its rows can change parent."""
+        return self.lineage is not None or self.ancestors is not None
+
+    def fork(self, num_beams: int, steps: int) -> Self:
+        """The table with a generated part that each input's beams share."""
+        batch = len(self.prompt)
+        kept_steps = slots_for(steps, self.window)
+        if num_beams >= WIDE:
+            table = self._with_generated(batch, kept_steps)
+            return table.replace(ancestors=jnp.zeros((batch, num_beams, kept_steps), jnp.int32))
+        capacity = num_beams * kept_steps
+        return self._with_generated(batch, capacity).replace(lineage=jnp.zeros((batch, num_beams, capacity), bool))
+
+    def split(self, count: int, steps: int) -> Self:
+        """The table with a generated part for each of an input's `count` rows."""
+        return self._with_generated(len(self.prompt) * count, slots_for(steps, self.window))
+
+    def follow(self, parents: Int[AnyArray, "batch beams"]) -> Self:
+        """The table in which each beam has its parent's ancestors."""
+        if self.lineage is not None:
+            return self.replace(lineage=jnp.take_along_axis(self.lineage, parents[:, :, None], axis=1))
+        if self.ancestors is not None:
+            return self.replace(ancestors=jnp.take_along_axis(self.ancestors, parents[:, :, None], axis=1))
+        return self
+
+    def holds(self, time_step: Int[AnyArray, " batch"], count: Int[AnyArray, " batch"]) -> Bool[Array, " batch"]:
+        """Whether the prompt part has each key that `count` more tokens need, and room for their own."""
+        capacity = self.prompt.shape[1]
+        first = jnp.maximum(time_step - (self.window - 1), 0) if self.window else jnp.zeros_like(time_step)
+        kept = ((self.prompt >= first[:, None]) & (self.prompt < time_step[:, None])).sum(axis=1)
+        has_keys = kept == time_step - first
+        has_room = (capacity == self.window) | (time_step + count <= capacity)
+        return has_keys & has_room
+
+    def place(self, tokens: Tokens) -> tuple[Self, Placement]:
+        """The table with `tokens` in it, and where they went."""
+        if self.generated is None:
+            return self._place_in_prompt(tokens)
+        length = tokens.position.shape[1]
+        if self.has_beams and length != 1:
+            raise ValueError(f"a cache that is forked into beams takes 1 token a step, got {length}")
+        if self.lineage is not None:
+            table, placement = self._place_in_shared(tokens)
+        elif self.ancestors is not None:
+            table, placement = self._place_by_step(tokens)
+        else:
+            table, placement = self._place_in_own(tokens)
+        prompt = self._prompt_before(tokens.regroup(len(self.prompt)).position[:, :1])
+        return table.replace(prompt=prompt), placement.replace(prompt=_as_tokens(prompt))
+
+    def _with_generated(self, rows: int, capacity: int) -> Self:
+        if self.generated is not None:
+            raise ValueError("this cache is already forked into beams; search from the one that prefill gave")
+        return self.replace(generated=jnp.full((rows, capacity), -1, jnp.int32))
+
+    def _prompt_before(self, time_step: Int[Array, "batch 1"]) -> Int[Array, "batch prompt"]:
+        """The prompt part without the positions from `time_step` on, which a row that was rolled back still has."""
+        return jnp.where(self.prompt < time_step, self.prompt, -1)
+
+    def _place_in_prompt(self, tokens: Tokens) -> tuple[Self, Placement]:
+        """A token's slot is its position, modulo the capacity."""
+        batch, capacity = self.prompt.shape
+        real = tokens.real
+        start = tokens.position[:, :1]
+        before = self._prompt_before(start)
+        end = start + real.sum(axis=1, keepdims=True)
+        kept = real & (tokens.position >= end - capacity)
+        slots = jnp.where(kept, tokens.position % max(capacity, 1), capacity)
+        after = before.at[jnp.arange(batch)[:, None], slots].set(tokens.position, mode="drop")
+        may_overwrite = capacity == self.window and real.shape[1] > 1
+        if may_overwrite:
+            return self.replace(prompt=after), Placement(slots=slots, prompt=_as_tokens(before), fresh=tokens)
+        return self.replace(prompt=after), Placement(slots=slots, prompt=_as_tokens(after))
+
+    def _place_in_own(self, tokens: Tokens) -> tuple[Self, Placement]:
+        """Each row's generated part fills as a prompt does."""
+        assert self.generated is not None
+        own, placement = SlotTable(self.window, prompt=self.generated).place(tokens)
+        return self.replace(generated=own.prompt), placement.replace(generated=placement.prompt)
+
+    def _place_by_step(self, tokens: Tokens) -> tuple[Self, Placement]:
+        """Each step has a position and a run of slots, one for each beam. The first empty or the oldest is taken."""
+        assert self.generated is not None and self.ancestors is not None
+        batch, num_beams, _ = self.ancestors.shape
+        rows = jnp.arange(batch)
+        step = self.generated.argmin(axis=1).astype(jnp.int32)
+        slots = step[:, None] * num_beams + jnp.arange(num_beams, dtype=jnp.int32)[None]
+        generated = self.generated.at[rows, step].set(tokens.regroup(batch).position[:, 0])
+        ancestors = self.ancestors.at[rows, :, step].set(slots)
+        placement = Placement(
+            slots=slots, prompt=_as_tokens(self.prompt), generated=_as_tokens(generated), ancestors=ancestors
+        )
+        return self.replace(generated=generated, ancestors=ancestors), placement
+
+    def _place_in_shared(self, tokens: Tokens) -> tuple[Self, Placement]:
+        """The beams take the lowest slots that none of them descends from."""
+        assert self.generated is not None and self.lineage is not None
+        batch, num_beams, capacity = self.lineage.shape
+        position = tokens.regroup(batch).position
+        lineage = self.lineage
+        if self.window:
+            lineage &= self.generated[:, None, :] > position[:, :, None] - self.window
+        free = ~lineage.any(axis=1)
+        slots = _lowest_free_slots(free, num_beams)
+        lineage |= slots[:, :, None] == jnp.arange(capacity)[None, None, :]
+        generated = jnp.where(free, -1, self.generated)
+        generated = generated.at[jnp.arange(batch)[:, None], slots].set(position, mode="drop")
+        placement = Placement(
+            slots=slots, prompt=_as_tokens(self.prompt), generated=_as_tokens(generated), lineage=lineage
+        )
+        return self.replace(generated=generated, lineage=lineage), placement
