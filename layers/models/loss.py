@@ -6,15 +6,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from ..checks import as_token_ids, refuse
+from ..checks import Unchecked, as_token_ids, refuse
 from ..tokens import Tokens
 from .whole import EncoderDecoder, Model
 
 
 def shift_targets(
-    target_ids: Int[ArrayLike, "batch length"],
+    target_ids: Int[ArrayLike, "batch length"] | Unchecked,
     start_token_id: int,
-    segment_ids: Int[ArrayLike, "batch length"] | None = None,
+    segment_ids: Int[ArrayLike, "batch length"] | Unchecked | None = None,
 ) -> Int[Array, "batch length"]:
     """The decoder's inputs: for each target, the token before it in its segment, or the start token."""
     target_ids = as_token_ids(target_ids)
@@ -26,14 +26,47 @@ def shift_targets(
     return jnp.where(tokens.position == 0, start_token_id, before)
 
 
+def _successors(tokens: Tokens) -> Int[Array, "batch length"]:
+    """The index of the token after each one in its segment, or -1. In the mirrored row, that token comes before it."""
+    index = jnp.broadcast_to(jnp.arange(tokens.segment.shape[1])[None], tokens.segment.shape)
+    mirrored = shift_targets(jnp.flip(index, axis=1), -1, jnp.flip(tokens.segment, axis=1))
+    return jnp.flip(mirrored, axis=1)
+
+
+def _token_weights(weights: Unchecked | None, tokens: Tokens) -> Float[Array, "batch length"]:
+    """A weight for each target, which is 0 under padding."""
+    batch, length = tokens.segment.shape
+    weights = jnp.ones((batch, length)) if weights is None else jnp.asarray(weights, jnp.float32)
+    # With one axis, a weight for each row could be taken for a weight for each position.
+    if weights.ndim != 2 or weights.shape[0] not in (1, batch) or weights.shape[1] not in (1, length):
+        raise ValueError(f"weights must be [{batch} or 1, {length} or 1], got {list(weights.shape)}")
+    return jnp.where(tokens.real, weights, 0)
+
+
+def _cross_entropy(
+    logits: Float[Array, "batch length vocab"], targets: Int[Array, "batch length"], label_smoothing: float | int
+) -> Float[Array, "batch length"]:
+    chosen = jnp.take_along_axis(logits, targets[:, :, None], axis=2, mode="clip")[:, :, 0]
+    losses = jax.nn.logsumexp(logits, axis=2) - (1 - label_smoothing) * chosen
+    if label_smoothing:
+        losses -= label_smoothing * logits.mean(axis=2)
+    return losses
+
+
+def _weighted_mean(losses: Float[Array, "batch length"], weights: Float[Array, "batch length"]) -> Float[Array, ""]:
+    """The weighted sum over the weights' magnitudes, since signed weights may add up to nothing. No weight gives 0."""
+    total = jnp.abs(weights).sum()
+    return (weights * losses).sum() / jnp.where(total > 0, total, 1)
+
+
 def teacher_forced_loss(
     model: Model,
-    target_ids: Int[ArrayLike, "batch length"],
+    target_ids: Int[ArrayLike, "batch length"] | Unchecked,
     *,
-    lengths: Int[ArrayLike, " batch"] | None = None,
-    segment_ids: Int[ArrayLike, "batch length"] | None = None,
-    weights: Float[ArrayLike, "batch length"] | None = None,
-    label_smoothing: float = 0.0,
+    lengths: Int[ArrayLike, " batch"] | Unchecked | None = None,
+    segment_ids: Int[ArrayLike, "batch length"] | Unchecked | None = None,
+    weights: Float[ArrayLike, "#batch #length"] | Unchecked | None = None,
+    label_smoothing: float | int = 0.0,
     dropout_key: PRNGKeyArray | None = None,
     **options: Any,
 ) -> Float[Array, ""]:
@@ -43,33 +76,27 @@ def teacher_forced_loss(
     the first token of each row or segment.
 
     Args:
-        weights: Of each target in the mean; 0 leaves out a prompt's tokens.
+        weights: Of each target in the mean; 0 leaves out a prompt's tokens. They may be negative, as advantages are:
+            the weighted sum is divided by the sum of their magnitudes.
         label_smoothing: This much of each target's probability is spread over the whole vocabulary.
         **options: Go to the model, as `source_ids` and `source_lengths` or `source_segment_ids` do.
     """
     if not 0 <= label_smoothing < 1:
         raise ValueError(f"label_smoothing must be in [0, 1), got {label_smoothing}")
     targets = as_token_ids(target_ids)
-    tokens, size = Tokens.of(*targets.shape, lengths=lengths, segment_ids=segment_ids), model.config.decoder.vocab_size
-    real = tokens.segment != 0
-    bad = real & ((targets < 0) | (targets >= size))
-    refuse(
-        bad, f"row {{row}} has the target {{value}}, but ids run from 0 to {size - 1}; to skip it, use weights", targets
-    )
+    tokens = Tokens.of(*targets.shape, lengths=lengths, segment_ids=segment_ids)
+    size = model.config.decoder.vocab_size
+    bad = tokens.real & ((targets < 0) | (targets >= size))
+    message = f"row {{row}} has the target {{value}}, but ids run from 0 to {size - 1}; to skip it, use weights"
+    refuse(bad, message, targets)
     options |= {"lengths": lengths, "segment_ids": segment_ids, "dropout_key": dropout_key}
-    weights = jnp.where(real, jnp.ones(targets.shape) if weights is None else jnp.asarray(weights, jnp.float32), 0)
+    weights = _token_weights(weights, tokens)
     if isinstance(model, EncoderDecoder):
         logits = model(token_ids=shift_targets(targets, model.config.decoder_start_token_id, segment_ids), **options)
     else:
         logits = model(token_ids=targets, **options)
-        # The index of each token's successor, found by shifting the indices of the mirrored row.
-        index = jnp.broadcast_to(jnp.arange(targets.shape[1])[None], targets.shape)
-        after = shift_targets(index[:, ::-1], -1, tokens.segment[:, ::-1])[:, ::-1]
-        targets, weights = (jnp.take_along_axis(array, after, axis=1) for array in (targets, weights))
-        weights = jnp.where(after >= 0, weights, 0)
-    chosen = jnp.take_along_axis(logits, targets[:, :, None], axis=2, mode="clip")[:, :, 0]
-    losses = jax.nn.logsumexp(logits, axis=2) - (1 - label_smoothing) * chosen
-    if label_smoothing:
-        losses -= label_smoothing * logits.mean(axis=2)
-    total = weights.sum()
-    return jnp.where(bad.any(), jnp.nan, (weights * losses).sum() / jnp.where(total > 0, total, 1))
+        after = _successors(tokens)
+        targets = jnp.take_along_axis(targets, after, axis=1)
+        weights = jnp.where(after >= 0, jnp.take_along_axis(weights, after, axis=1), 0)
+    loss = _weighted_mean(_cross_entropy(logits, targets, label_smoothing), weights)
+    return jnp.where(bad.any(), jnp.nan, loss)

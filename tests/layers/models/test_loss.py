@@ -64,3 +64,24 @@ def test_every_preset_starts_near_chance_with_attention_unsaturated(name):
     assert abs(loss_of(model, ids, **({"source_ids": ids} if seq2seq else {})) - np.log(256) - 0.5) < 0.6
     [[result]] = decodax.Generator(model).generate(ids[0], max_new_tokens=8, output_metrics=True)
     assert 0.3 < result.metrics.attention_strength.mean() < 1.5
+
+
+@pytest.mark.parametrize("weights", [[0.3, -0.1, -0.2], [-1.0, -2.0, -0.5], [1.0, -1.0, 0.0]])
+@pytest.mark.parametrize("config", [tiny.DECODER, tiny.SEQ2SEQ])
+def test_signed_weights_are_divided_by_the_sum_of_their_magnitudes(config, weights):
+    model = tiny.model(config)
+    ids = tiny.ids(3, 4)
+    weights = np.array(weights)[:, None]
+    if config is tiny.SEQ2SEQ:
+        losses = by_optax(tiny.full_pass(model, ids, np.pad(ids[:, :-1], ((0, 0), (1, 0)))), ids, 0)
+        found = loss_of(model, ids, source_ids=ids, weights=weights)
+    else:
+        losses = by_optax(tiny.full_pass(model, ids)[:, :-1], ids[:, 1:], 0)
+        found = loss_of(model, ids, weights=weights)
+    assert found == pytest.approx((weights * np.asarray(losses)).mean(axis=1).sum() / np.abs(weights).sum(), abs=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(3,), (2, 3)])
+def test_weights_that_are_not_by_row_and_position_are_refused(shape):
+    with pytest.raises(ValueError, match=r"weights must be \[3 or 1, 3 or 1\]"):
+        decodax.teacher_forced_loss(tiny.model(), tiny.ids(3, 3), weights=np.ones(shape))
