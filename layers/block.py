@@ -3,20 +3,20 @@
 import dataclasses
 from typing import Any
 
-from flax import nnx
 from jaxtyping import Array, Float
 
 from ..configs.layers import BlockConfig
 from ..configs.masks import Bidirectional
 from . import feed_forward  # noqa: F401 (importing them registers their builders)
 from .attention import layer as attention  # noqa: F401 (importing them registers their builders)
+from .configured import Configured
 from .norms import build_norm
 from .protocol import LayerContext, LayerSite, StateSpec, build_layer
 from .weights.linear import dropout
 
 
-class Block(nnx.Module):
-    """Each layer is an attribute under its config's field name, and its norm is `<name>_norm`."""
+class Block(Configured):
+    """Residual layers. Each is an attribute under its config's field name, and its norm is `<name>_norm`."""
 
     def __init__(self, config: BlockConfig, site: LayerSite) -> None:
         self.config = config
@@ -28,18 +28,24 @@ class Block(nnx.Module):
             setattr(self, f"{name}_norm", build_norm(config.norm, site.dim, rngs=site.rngs, dtype=site.dtype))
 
     def init_states(self, spec: StateSpec) -> dict[str, Any]:
-        layers = {name: getattr(self, name) for name in self.names}
-        return {
-            name: layer.init_states(spec) if hasattr(layer, "init_states") else None for name, layer in layers.items()
-        }
+        """Each layer's first state by its name, and None for a layer with no memory."""
+        states = {}
+        for name in self.names:
+            layer = getattr(self, name)
+            states[name] = layer.init_states(spec) if hasattr(layer, "init_states") else None
+        return states
 
     def __call__(
         self, x: Float[Array, "batch length dim"], states: dict[str, Any] | None, context: LayerContext
     ) -> tuple[Float[Array, "batch length dim"], dict[str, Any]]:
-        updated, pre_norm = {}, self.config.norm_place == "pre"
+        pre_norm = self.config.norm_place == "pre"
+        updated = {}
         for index, name in enumerate(self.names):
-            norm, state = getattr(self, f"{name}_norm"), None if states is None else states[name]
-            y, updated[name] = getattr(self, name)(norm(x) if pre_norm else x, state, context.fold_in(2 * index))
+            layer = getattr(self, name)
+            norm = getattr(self, f"{name}_norm")
+            state = None if states is None else states[name]
+            y, updated[name] = layer(norm(x) if pre_norm else x, state, context.fold_in(2 * index))
             x = x + dropout(y, self.config.dropout, context.fold_in(2 * index + 1).dropout_key)
-            x = x if pre_norm else norm(x)
+            if not pre_norm:
+                x = norm(x)
         return x, updated

@@ -5,10 +5,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jaxtyping import Array, Float
 
 from ..configs.layers import FeedForwardConfig
+from .configured import Configured
 from .protocol import LayerContext, LayerSite, build_layer
 from .weights.linear import Linear, dropout
 
@@ -20,12 +20,13 @@ _ACTIVATIONS = {
 }
 
 
-class FeedForward(nnx.Module):
-    """When gated, `gate_up` replaces `up` and gives the gates and then the values, in one product."""
+class FeedForward(Configured):
+    """Two projections around an activation. When gated, `gate_up` replaces `up`: it gives gates, then values."""
 
     def __init__(self, config: FeedForwardConfig, site: LayerSite) -> None:
         self.config = config
-        hidden, init = config.hidden_dim or 4 * site.dim, {"bias": config.bias, "rngs": site.rngs, "dtype": site.dtype}
+        hidden = config.hidden_dim or 4 * site.dim
+        init = {"bias": config.bias, "rngs": site.rngs, "dtype": site.dtype}
         if config.gated:
             self.gate_up = Linear(site.dim, 2 * hidden, **init)
         else:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, ArrayLike, Bool, Int
 
-from .checks import AnyArray, Unchecked, row_lengths
+from .checks import Unchecked, row_lengths
 
 
 def regroup(array: Array, batch: int, axis: int) -> Array:
@@ -65,9 +65,9 @@ class Tokens(struct.PyTreeNode):
         return cls(position=position, segment=segment, prefix_length=prefix)
 
     @property
-    def real(self) -> Bool[AnyArray, "*shape"]:
+    def real(self) -> Bool[Array, "*shape"]:
         """Which tokens are not padding."""
-        return self.segment != 0
+        return jnp.not_equal(self.segment, 0)
 
     def regroup(self, batch: int) -> Self:
         """Sets the beams of each input side by side, as that input's queries."""

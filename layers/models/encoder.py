@@ -2,7 +2,7 @@
 
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from ..checks import as_token_ids
+from ..checks import Unchecked, as_token_ids
 from ..protocol import LayerContext
 from ..tokens import Tokens
 from ..weights.matrix import Matrix
@@ -10,12 +10,14 @@ from .stack import Stack
 
 
 class Encoder(Stack):
+    """A stack whose tokens all see each other, unless its config has another mask."""
+
     def __call__(
         self,
-        token_ids: Int[ArrayLike, "batch length"],
+        token_ids: Int[ArrayLike, "batch length"] | Unchecked,
         *,
-        lengths: Int[ArrayLike, " batch"] | None = None,
-        segment_ids: Int[ArrayLike, "batch length"] | None = None,
+        lengths: Int[ArrayLike, " batch"] | Unchecked | None = None,
+        segment_ids: Int[ArrayLike, "batch length"] | Unchecked | None = None,
         dropout_key: PRNGKeyArray | None = None,
         embedding: Matrix | None = None,
     ) -> Float[Array, "batch length dim"]:
@@ -25,4 +27,5 @@ class Encoder(Stack):
         token_ids = as_token_ids(token_ids)
         tokens = Tokens.of(*token_ids.shape, lengths=lengths, segment_ids=segment_ids)
         context = LayerContext(tokens=tokens, dropout_key=dropout_key)
-        return self.transform(token_ids, self.faults(token_ids, tokens), context, embedding=embedding)[0]
+        features, _ = self.transform(token_ids, self.faults(token_ids, tokens), context, embedding=embedding)
+        return features

@@ -14,6 +14,7 @@ from ...configs.models import DecoderConfig, StackConfig
 from ...configs.positions import LearnedPositions, RelativePositions, RotaryPositions
 from ..block import Block
 from ..checks import refuse
+from ..configured import Configured
 from ..norms import build_norm
 from ..positions import relative_bias
 from ..protocol import LayerContext, LayerSite
@@ -24,39 +25,54 @@ from ..weights.matrix import Matrix, matrix, normal
 # Blocks of one shape are then traced once, not once each.
 _step_block = jax.jit(Block.__call__)
 
+# The users of dropout, by the number that each folds into the key.
+_EMBEDDING_DROPOUT = 0
+_OUTPUT_DROPOUT = 1
+_FIRST_BLOCK_DROPOUT = 2
 
-class Stack(nnx.Module):
-    """With `own_embedding` False, the caller passes the table in, so that a shared table is one parameter."""
+
+def _embedding_gain(config: StackConfig) -> float:
+    """A tied table starts at the size that gives logits of unit variance, unless its own variance would exceed 1."""
+    if isinstance(config, DecoderConfig) and config.tie_embeddings:
+        return min(1 / config.output_scale, config.dim**0.5)
+    return 1.0
+
+
+class Stack(Configured):
+    """Embeddings, positions, blocks and a final norm.
+
+    With `own_embedding` False, the caller passes the table in, so that a shared table is one parameter.
+    """
 
     def __init__(self, config: StackConfig, *, rngs: nnx.Rngs, dtype: DTypeLike, own_embedding: bool = True) -> None:
-        self.config, self.causal = config, isinstance(config, DecoderConfig)
-        dim, positions = config.dim, config.positions
-        # A tied table starts at the size that gives logits of unit variance, unless its own variance would exceed 1.
-        gain = 1.0
-        if isinstance(config, DecoderConfig) and config.tie_embeddings:
-            gain = min(1 / config.output_scale, dim**0.5)
+        self.config = config
+        self.causal = isinstance(config, DecoderConfig)
+        dim = config.dim
+        init = {"rngs": rngs, "dtype": dtype}
+        gain = _embedding_gain(config)
         self.embedding = matrix(normal(rngs, config.vocab_size, dim, dtype, gain)) if own_embedding else None
-        if isinstance(positions, LearnedPositions):
-            rows = positions.offset + (config.max_positions or 0)
+        if isinstance(config.positions, LearnedPositions):
+            rows = config.positions.offset + (config.max_positions or 0)
             self.positions = nnx.Param(normal(rngs, rows, dim, dtype, gain * config.embedding_scale))
-        elif isinstance(positions, RelativePositions):
-            self.positions = nnx.Param(normal(rngs, positions.num_buckets, config.num_heads, dtype))
-        self.embedding_norm = config.embedding_norm and build_norm(config.embedding_norm, dim, rngs=rngs, dtype=dtype)
+        elif isinstance(config.positions, RelativePositions):
+            self.positions = nnx.Param(normal(rngs, config.positions.num_buckets, config.num_heads, dtype))
+        self.embedding_norm = None if config.embedding_norm is None else build_norm(config.embedding_norm, dim, **init)
         mask = Causal() if self.causal else Bidirectional()
-        site = LayerSite(dim=dim, num_heads=config.num_heads, default_mask=mask, rngs=rngs, dtype=dtype)
+        site = LayerSite(dim=dim, num_heads=config.num_heads, default_mask=mask, **init)
         self.blocks = nnx.List([Block(config.block_at(layer), site) for layer in range(config.num_layers)])
-        self.final_norm = config.final_norm and build_norm(config.final_norm, dim, rngs=rngs, dtype=dtype)
+        self.final_norm = None if config.final_norm is None else build_norm(config.final_norm, dim, **init)
 
     def faults(self, token_ids: Int[Array, "batch length"], tokens: Tokens) -> Bool[Array, "batch length"]:
         """The real tokens that the model cannot take. Raises if they are concrete."""
-        real, size, limit = tokens.segment != 0, self.config.vocab_size, self.config.max_positions
+        real = tokens.real
+        size = self.config.vocab_size
         faults = real & ((token_ids < 0) | (token_ids >= size))
         refuse(faults, f"row {{row}} has the token id {{value}}, but ids run from 0 to {size - 1}", token_ids)
+        limit = self.config.max_positions
         if limit is not None:
             beyond = real & (tokens.position >= limit)
-            refuse(
-                beyond, f"row {{row}} reaches position {{value}}, but the model has {limit} positions", tokens.position
-            )
+            message = f"row {{row}} reaches position {{value}}, but the model has {limit} positions"
+            refuse(beyond, message, tokens.position)
             faults |= beyond
         return faults
 
@@ -69,27 +85,45 @@ class Stack(nnx.Module):
         embedding: Matrix | None = None,
     ) -> tuple[Float[Array, "batch length dim"], tuple[Any, ...]]:
         """The final features, and each block's new state."""
-        config, positions = self.config, self.config.positions
-        table = self.embedding if embedding is None else embedding
-        assert table is not None
-        x = table.rows(token_ids) * config.embedding_scale
-        if isinstance(positions, LearnedPositions):
-            x += jnp.take(self.positions[...], context.tokens.position + positions.offset, axis=0, mode="clip")
-        elif isinstance(positions, RelativePositions):
-            context = context.replace(relative_bias=relative_bias(self.positions[...], positions, not self.causal))
-        elif isinstance(positions, RotaryPositions):
-            context = context.replace(rotary=positions)
-        # Nothing can raise under jit, and a clamped index would pass for a result.
-        x = jnp.where(faults[:, :, None], jnp.nan, jnp.where(context.tokens.segment[:, :, None] != 0, x, 0))
-        x = x if self.embedding_norm is None else self.embedding_norm(x)
-        x = dropout(x, config.embedding_dropout, context.fold_in(0).dropout_key)
+        x = self._embed(token_ids, faults, context, self.embedding if embedding is None else embedding)
+        context = self._with_positions(context)
         updated = []
         for index, block in enumerate(self.blocks):
             with jax.named_scope(f"block_{index}"):
                 if states is None:
-                    x, _ = block(x, None, context.fold_in(2 + index))
+                    x, _ = block(x, None, context.fold_in(_FIRST_BLOCK_DROPOUT + index))
                 else:
                     x, state = _step_block(block, x, states[index], context)
                     updated.append(state)
-        x = x if self.final_norm is None else self.final_norm(x)
-        return dropout(x, config.output_dropout, context.fold_in(1).dropout_key), tuple(updated)
+        if self.final_norm is not None:
+            x = self.final_norm(x)
+        return dropout(x, self.config.output_dropout, context.fold_in(_OUTPUT_DROPOUT).dropout_key), tuple(updated)
+
+    def _embed(
+        self,
+        token_ids: Int[Array, "batch length"],
+        faults: Bool[Array, "batch length"],
+        context: LayerContext,
+        table: Matrix | None,
+    ) -> Float[Array, "batch length dim"]:
+        """The first block's input, from features that are zero under padding and NaN at a fault."""
+        assert table is not None
+        config = self.config
+        x = table.rows(token_ids) * config.embedding_scale
+        if isinstance(config.positions, LearnedPositions):
+            x += jnp.take(self.positions[...], context.tokens.position + config.positions.offset, axis=0, mode="clip")
+        x = jnp.where(context.tokens.real[:, :, None], x, 0)
+        # Nothing can raise under jit, and a clamped index would pass for a result.
+        x = jnp.where(faults[:, :, None], jnp.nan, x)
+        if self.embedding_norm is not None:
+            x = self.embedding_norm(x)
+        return dropout(x, config.embedding_dropout, context.fold_in(_EMBEDDING_DROPOUT).dropout_key)
+
+    def _with_positions(self, context: LayerContext) -> LayerContext:
+        """The context with the kinds of position that attention applies."""
+        positions = self.config.positions
+        if isinstance(positions, RelativePositions):
+            return context.replace(relative_bias=relative_bias(self.positions[...], positions, not self.causal))
+        if isinstance(positions, RotaryPositions):
+            return context.replace(rotary=positions)
+        return context

@@ -10,50 +10,56 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from ...configs.models import DecoderConfig, EncoderConfig, EncoderDecoderConfig
 from ..cache.states import DecoderStates
+from ..checks import Unchecked
+from ..configured import Configured
 from ..weights.int8 import quantize
 from .decoder import Decoder
 from .encoder import Encoder
 
 
-class EncoderDecoder(nnx.Module):
+class EncoderDecoder(Configured):
+    """An encoder, and a decoder that cross-attends to its features."""
+
     def __init__(self, config: EncoderDecoderConfig, *, rngs: nnx.Rngs, dtype: DTypeLike = jnp.float32) -> None:
         self.config = config
         self.encoder = Encoder(config.encoder, rngs=rngs, dtype=dtype, own_embedding=not config.share_embeddings)
         self.decoder = Decoder(config.decoder, rngs=rngs, dtype=dtype)
 
-    def encode(self, source_ids: Int[ArrayLike, "batch source"], **options: Any) -> Float[Array, "batch source dim"]:
+    def encode(
+        self, source_ids: Int[ArrayLike, "batch source"] | Unchecked, **options: Any
+    ) -> Float[Array, "batch source dim"]:
         """The encoder's features. It takes `Encoder.__call__`'s options."""
         shared = self.decoder.embedding if self.config.share_embeddings else None
         return self.encoder(source_ids, embedding=shared, **options)
 
     def __call__(
         self,
-        source_ids: Int[ArrayLike, "batch source"],
-        token_ids: Int[ArrayLike, "batch length"],
+        source_ids: Int[ArrayLike, "batch source"] | Unchecked,
+        token_ids: Int[ArrayLike, "batch length"] | Unchecked,
         *,
-        source_lengths: Int[ArrayLike, " batch"] | None = None,
-        source_segment_ids: Int[ArrayLike, "batch source"] | None = None,
+        source_lengths: Int[ArrayLike, " batch"] | Unchecked | None = None,
+        source_segment_ids: Int[ArrayLike, "batch source"] | Unchecked | None = None,
         dropout_key: PRNGKeyArray | None = None,
         **options: Any,
     ) -> Float[Array, "batch length vocab"]:
         """The logits of a full pass. `token_ids` begin with the start token; other options go to the decoder."""
-        keys = (None, None) if dropout_key is None else jax.random.split(dropout_key)
-        data = self.encode(source_ids, lengths=source_lengths, segment_ids=source_segment_ids, dropout_key=keys[0])
+        encoder_key, decoder_key = (None, None) if dropout_key is None else jax.random.split(dropout_key)
+        data = self.encode(source_ids, lengths=source_lengths, segment_ids=source_segment_ids, dropout_key=encoder_key)
         return self.decoder(
             token_ids,
             cross_attention_data=data,
             cross_attention_lengths=source_lengths,
             cross_attention_segment_ids=source_segment_ids,
-            dropout_key=keys[1],
+            dropout_key=decoder_key,
             **options,
         )
 
     def prefill_states(
         self,
-        token_ids: Int[ArrayLike, "batch length"],
+        token_ids: Int[ArrayLike, "batch length"] | Unchecked,
         *,
-        source_ids: Int[ArrayLike, "batch source"],
-        source_lengths: Int[ArrayLike, " batch"] | None = None,
+        source_ids: Int[ArrayLike, "batch source"] | Unchecked,
+        source_lengths: Int[ArrayLike, " batch"] | Unchecked | None = None,
         **options: Any,
     ) -> DecoderStates:
         """Encodes the source, and passes the rest to `Decoder.prefill_states`."""
@@ -63,14 +69,16 @@ class EncoderDecoder(nnx.Module):
         )
 
     def extend_step(
-        self, states: DecoderStates, token_ids: Int[ArrayLike, "batch length"], **options: Any
+        self, states: DecoderStates, token_ids: Int[ArrayLike, "batch length"] | Unchecked, **options: Any
     ) -> tuple[DecoderStates, Float[Array, "batch length vocab"]]:
+        """The decoder's `extend_step`, with its options."""
         return self.decoder.extend_step(states, token_ids, **options)
 
     def observe_step(
-        self, states: DecoderStates, token_ids: Int[ArrayLike, "batch 1"]
+        self, states: DecoderStates, token_ids: Int[ArrayLike, "batch 1"] | Unchecked, **options: Any
     ) -> tuple[DecoderStates, Float[Array, "batch 1 vocab"], dict[str, Array]]:
-        return self.decoder.observe_step(states, token_ids)
+        """The decoder's `observe_step`, with its options."""
+        return self.decoder.observe_step(states, token_ids, **options)
 
 
 Model = Decoder | EncoderDecoder
@@ -78,20 +86,22 @@ _MODULES: dict[type, Any] = {DecoderConfig: Decoder, EncoderConfig: Encoder, Enc
 
 
 def check_model(model: Any) -> None:
+    """Raises unless `model` is one of our models that can generate."""
     if not isinstance(model, Model):
         raise TypeError(f"model must be a Decoder or an EncoderDecoder, got {type(model).__name__}")
 
 
 def decoder_of(model: Model) -> Decoder:
+    """The decoder of an encoder-decoder, or a decoder-only model itself."""
     return model.decoder if isinstance(model, EncoderDecoder) else model
 
 
-def weight_dtype(dtype: DTypeLike) -> DTypeLike:
-    if not any(
-        dtype in (name, jnp.dtype(name), getattr(jnp, name)) for name in ("float32", "bfloat16", "float16", "int8")
-    ):
-        raise ValueError(f"dtype must be float32, bfloat16, float16 or int8, got {dtype!r}")
-    return jnp.dtype(dtype)
+def weight_dtype(dtype: Any) -> DTypeLike:
+    """The type that `dtype` names, if weights can be stored in it."""
+    for name in ("float32", "bfloat16", "float16", "int8"):
+        if dtype in (name, jnp.dtype(name), getattr(jnp, name)):
+            return jnp.dtype(name)
+    raise ValueError(f"dtype must be float32, bfloat16, float16 or int8, got {dtype!r}")
 
 
 @overload
@@ -100,7 +110,7 @@ def build(config: DecoderConfig, *, seed: int = 0, dtype: DTypeLike = "float32")
 def build(config: EncoderConfig, *, seed: int = 0, dtype: DTypeLike = "float32") -> Encoder: ...
 @overload
 def build(config: EncoderDecoderConfig, *, seed: int = 0, dtype: DTypeLike = "float32") -> EncoderDecoder: ...
-def build(config: Any, *, seed: int = 0, dtype: DTypeLike = "float32") -> Any:
+def build(config: Any, *, seed: int = 0, dtype: Any = "float32") -> Any:
     """A model with random weights."""
     if type(config) not in _MODULES:
         raise TypeError(f"build takes a DecoderConfig, EncoderConfig or EncoderDecoderConfig, got {config!r}")
