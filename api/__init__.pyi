@@ -52,6 +52,8 @@ from .layers.attention.masks import dense_mask as dense_mask
 from .layers.attention.masks import expand_padding as expand_padding
 from .layers.attention.masks import mask_to_bias as mask_to_bias
 from .layers.attention.masks import visible as visible
+from .layers.attention.standalone import attend as attend
+from .layers.cache.standalone import AttentionCache as AttentionCache
 from .layers.cache.states import DecoderStates as DecoderStates
 from .layers.models.decoder import Decoder as Decoder
 from .layers.models.encoder import Encoder as Encoder
