@@ -22,6 +22,8 @@ class HeadShape(NamedTuple):
 @register
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class NormConfig(Config):
+    """An RMS norm, or a layer norm with a bias. `epsilon` is added to the variance."""
+
     kind: Literal["rms", "layer"] = "rms"
     epsilon: float = 1e-6
 
@@ -71,7 +73,7 @@ class AttentionConfig(Config):
 @register
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FeedForwardConfig(Config):
-    """`hidden_dim` None is 4 × dim. `dropout` acts on the hidden features."""
+    """The position-wise layer. `hidden_dim` None is 4 × dim, and `dropout` acts on the hidden features."""
 
     hidden_dim: int | None = None
     activation: Activation = "gelu"

@@ -163,7 +163,7 @@ class _Pair(Mask):
 @register
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class And(_Pair):
-    """`left & right`."""
+    """The keys that both masks show: `left & right`."""
 
     def _bound(self, left: int | None, right: int | None) -> int | None:
         return min((bound for bound in (left, right) if bound is not None), default=None)
@@ -172,7 +172,7 @@ class And(_Pair):
 @register
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Or(_Pair):
-    """`left | right`."""
+    """The keys that either mask shows: `left | right`."""
 
     def _bound(self, left: int | None, right: int | None) -> int | None:
         return None if left is None or right is None else max(left, right)

@@ -1,7 +1,6 @@
 """Configs of stacks and whole models."""
 
 import dataclasses
-from typing import Self
 
 from .base import Config
 from .layers import AttentionConfig, BlockConfig, NormConfig
@@ -58,6 +57,7 @@ class StackConfig(Config):
         return {part for mask in masks if isinstance(mask, Mask) for part in mask.parts()}
 
     def block_at(self, layer: int) -> BlockConfig:
+        """The config of one layer's block, with that layer's own mask."""
         if not self.layer_masks:
             return self.block
         return self.block.override({"attention.mask": self.layer_masks[layer % len(self.layer_masks)]})
@@ -66,6 +66,8 @@ class StackConfig(Config):
 @register
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EncoderConfig(StackConfig):
+    """A stack that reads its whole input at once, and has no output head."""
+
     def validate(self) -> None:
         super().validate()
         if self.block.cross_attention is not None:
@@ -91,15 +93,15 @@ class DecoderConfig(StackConfig):
         self._positive("output_scale")
 
     @property
-    def decoder(self) -> Self:
-        """So that every model's config has one."""
+    def decoder(self) -> "DecoderConfig":
+        """This config itself, so that every model's config has a `decoder`."""
         return self
 
 
 @register
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EncoderDecoderConfig(Config):
-    """With `share_embeddings`, the encoder reads the decoder's embedding table."""
+    """An encoder and its decoder. With `share_embeddings`, the encoder reads the decoder's embedding table."""
 
     encoder: EncoderConfig
     decoder: DecoderConfig
@@ -107,7 +109,8 @@ class EncoderDecoderConfig(Config):
     decoder_start_token_id: int = 0
 
     def validate(self) -> None:
-        encoder, decoder = self.encoder, self.decoder
+        encoder = self.encoder
+        decoder = self.decoder
         if decoder.block.cross_attention is None:
             raise ValueError("the decoder cannot see the encoder; set decoder.block.cross_attention=AttentionConfig()")
         if encoder.dim != decoder.dim:

@@ -10,6 +10,7 @@ _BIASED = AttentionConfig(qkv_bias=True, output_bias=True)
 
 
 def _encoder_decoder(encoder: EncoderConfig, start: int, **decoder_fields: object) -> EncoderDecoderConfig:
+    """A model whose decoder has the encoder's fields, and cross-attends as the encoder attends."""
     decoder = DecoderConfig(**{name: getattr(encoder, name) for name in encoder.field_names()})
     decoder = decoder.override({"block.cross_attention": encoder.block.attention, **decoder_fields})
     return EncoderDecoderConfig(encoder=encoder, decoder=decoder, decoder_start_token_id=start)

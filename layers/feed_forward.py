@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ..configs.layers import FeedForwardConfig
+from .checks import AnyArray
 from .configured import Configured
 from .protocol import LayerContext, LayerSite, build_layer
 from .weights.linear import Linear, dropout
@@ -34,7 +35,7 @@ class FeedForward(Configured):
         self.down = Linear(hidden, site.dim, **init)
 
     def __call__(
-        self, x: Float[Array, "batch length dim"], state: Any, context: LayerContext
+        self, x: Float[AnyArray, "batch length dim"], state: Any, context: LayerContext
     ) -> tuple[Float[Array, "batch length dim"], Any]:
         activation = _ACTIVATIONS[self.config.activation]
         if self.config.gated:

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from typing import Any, Protocol, Self
+import importlib
+from typing import Any, Protocol, runtime_checkable
 
 import jax
 from flax import nnx, struct
@@ -65,13 +66,14 @@ class LayerContext(struct.PyTreeNode):
         forked = any(placement.generated is not None for placement in self.placements.values())
         return forked and self.tokens.position.shape[1] == 1
 
-    def fold_in(self, index: int) -> Self:
+    def fold_in(self, index: int) -> "LayerContext":
         """The context of the `index`th user of dropout."""
         if self.dropout_key is None:
             return self
         return self.replace(dropout_key=jax.random.fold_in(self.dropout_key, index))
 
 
+@runtime_checkable
 class Layer(Protocol):
     """An `nnx.Module`. One with memory also has `init_states(spec: StateSpec)`, returning batch-leading arrays."""
 
@@ -84,4 +86,9 @@ class Layer(Protocol):
 
 @functools.singledispatch
 def build_layer(config: Config, site: LayerSite) -> Layer:
+    """The layer that a config describes. Add your own with `build_layer.register(config_class, layer_class)`."""
+    # Our own layers import this module, and register themselves once a block is imported.
+    importlib.import_module(".block", __package__)
+    if build_layer.dispatch(type(config)) is not build_layer.dispatch(object):
+        return build_layer(config, site)
     raise TypeError(f"nothing builds a layer from {type(config).__name__}; add it with @decodax.build_layer.register")

@@ -1,13 +1,11 @@
 """Where weights and cached keys lie on a mesh: heads and hidden features are split over the axis named "model"."""
 
 import functools
-from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import jax
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array
 
 from .attention.layer import Attention
 from .cache.keys import Stored
@@ -17,33 +15,51 @@ MODEL_AXIS = "model"
 _Tree = TypeVar("_Tree")
 
 
+def _placed(mesh: Mesh, axis: int | None, array: Any) -> NamedSharding:
+    """An array's place when it is split on `axis`. With no axis, or one that does not divide, it is replicated."""
+    if axis is None or not _divides(mesh, array.shape[axis]):
+        return NamedSharding(mesh, PartitionSpec())
+    whole_axes = [None] * axis
+    return NamedSharding(mesh, PartitionSpec(*whole_axes, MODEL_AXIS))
+
+
 def _divides(mesh: Mesh, size: int) -> bool:
     return MODEL_AXIS in mesh.shape and size % mesh.shape[MODEL_AXIS] == 0
 
 
-def _split(layer: Any, mesh: Mesh) -> Iterator[tuple[nnx.Variable | None, int]]:
-    """The first projections are split by output and the last by input, so a layer needs one sum across devices."""
+def _axes_to_split(layer: Any, mesh: Mesh) -> dict[int, int]:
+    """The axis to split, by the id of each of a layer's variables.
+
+    The first projections are split by output and the last by input, so a layer needs one sum across devices.
+    """
     if isinstance(layer, Attention) and _divides(mesh, layer.kv_heads):
-        first, last = (layer.query, layer.key_value) if layer.cross else (layer.qkv,), layer.output
+        first = [layer.query, layer.key_value] if layer.cross else [layer.qkv]
+        last = layer.output
     elif isinstance(layer, FeedForward):
-        first, last = (layer.gate_up if layer.config.gated else layer.up,), layer.down
+        first = [layer.gate_up if layer.config.gated else layer.up]
+        last = layer.down
     else:
-        return
-    yield from (pair for linear in first for pair in ((linear.weight, linear.weight.output_axis), (linear.bias, 0)))
-    yield last.weight, 1 - last.weight.output_axis
+        return {}
+    axes = {id(last.weight): 1 - last.weight.output_axis}
+    for linear in first:
+        axes[id(linear.weight)] = linear.weight.output_axis
+        if linear.bias is not None:
+            axes[id(linear.bias)] = 0
+    return axes
 
 
 def weight_shardings(model: nnx.Module, mesh: Mesh) -> list[tuple[nnx.Variable, Any]]:
     """Each of the model's variables, with the places of its arrays. What does not divide is replicated."""
     nodes = [node for _, node in nnx.iter_graph(model)]
-    axes = {id(variable): axis for node in nodes for variable, axis in _split(node, mesh)}
-
-    def place(axis: int | None, array: Array) -> NamedSharding:
-        split = [*[None] * axis, MODEL_AXIS] if axis is not None and _divides(mesh, array.shape[axis]) else []
-        return NamedSharding(mesh, PartitionSpec(*split))
-
-    variables = [node for node in nodes if isinstance(node, nnx.Variable)]
-    return [(one, jax.tree.map(functools.partial(place, axes.get(id(one))), one.get_value())) for one in variables]
+    axes = {}
+    for node in nodes:
+        axes |= _axes_to_split(node, mesh)
+    shardings = []
+    for node in nodes:
+        if isinstance(node, nnx.Variable):
+            place = functools.partial(_placed, mesh, axes.get(id(node)))
+            shardings.append((node, jax.tree.map(place, node.get_value())))
+    return shardings
 
 
 def by_heads(tree: _Tree, mesh: Mesh | None) -> _Tree:
@@ -52,8 +68,10 @@ def by_heads(tree: _Tree, mesh: Mesh | None) -> _Tree:
         return tree
 
     def place(node: Any) -> Any:
-        split = isinstance(node, Stored) and _divides(mesh, node.keys.shape[1])
-        spec = PartitionSpec(None, MODEL_AXIS) if split else PartitionSpec()
-        return jax.lax.with_sharding_constraint(node, NamedSharding(mesh, spec))
+        if isinstance(node, Stored):
+            # Counted from the end, because caches may be stacked on leading axes.
+            heads_axis = node.keys.ndim - 3
+            return jax.lax.with_sharding_constraint(node, _placed(mesh, heads_axis, node.keys))
+        return jax.lax.with_sharding_constraint(node, _placed(mesh, None, node))
 
     return jax.tree.map(place, tree, is_leaf=lambda node: isinstance(node, Stored))

@@ -1,7 +1,5 @@
 """Where each token stands: all that a mask may know about it."""
 
-from typing import Self
-
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -45,7 +43,7 @@ class Tokens(struct.PyTreeNode):
         segment_ids: Int[ArrayLike, "batch length"] | Unchecked | None = None,
         prefix_lengths: Int[ArrayLike, " batch"] | Int[ArrayLike, "batch length"] | Unchecked | None = None,
         offset: Int[ArrayLike, " #batch"] | Unchecked = 0,
-    ) -> Self:
+    ) -> "Tokens":
         """Rows that are right-padded to `lengths`, or packed. `offset` counts the tokens already cached.
 
         A segment's positions count its own tokens, even if they do not stand together.
@@ -69,6 +67,6 @@ class Tokens(struct.PyTreeNode):
         """Which tokens are not padding."""
         return jnp.not_equal(self.segment, 0)
 
-    def regroup(self, batch: int) -> Self:
+    def regroup(self, batch: int) -> "Tokens":
         """Sets the beams of each input side by side, as that input's queries."""
         return jax.tree.map(lambda array: array.reshape(batch, -1), self)

@@ -1,7 +1,5 @@
 """Attention over one set of keys, in a form that merges with the results for other sets."""
 
-from typing import Self
-
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -24,7 +22,7 @@ class Queries(struct.PyTreeNode):
     tokens: Tokens
 
     @classmethod
-    def of(cls, by_token: Float[Array, "batch target kv_heads group head_dim"], tokens: Tokens) -> Self:
+    def of(cls, by_token: Float[Array, "batch target kv_heads group head_dim"], tokens: Tokens) -> "Queries":
         """Queries from vectors that are laid out token by token, as a projection gives them."""
         return cls(by_token.transpose(0, 2, 3, 1, 4), tokens)
 
@@ -33,7 +31,7 @@ class Queries(struct.PyTreeNode):
         """How many queries each row has."""
         return self.vectors.shape[3]
 
-    def regroup(self, rows: int) -> Self:
+    def regroup(self, rows: int) -> "Queries":
         """The same queries in `rows` rows: an input's beams stand side by side, or apart."""
         return self.replace(vectors=regroup(self.vectors, rows, axis=3), tokens=self.tokens.regroup(rows))
 
@@ -61,7 +59,7 @@ class Keys(struct.PyTreeNode):
         """How many slots each row has, filled or not."""
         return self.values.shape[2]
 
-    def by_row(self) -> Self:
+    def by_row(self) -> "Keys":
         """The same keys, laid out as the values are."""
         return self.replace(keys=self.keys.swapaxes(2, 3), transposed=False) if self.transposed else self
 
@@ -85,12 +83,12 @@ class Partial(struct.PyTreeNode):
     logits: Float[Array, "batch kv_heads group target source"] | None = None
 
     @classmethod
-    def nothing(cls, shape: tuple[int, ...]) -> Self:
+    def nothing(cls, shape: tuple[int, ...]) -> "Partial":
         """Attention over no keys, for queries of this shape."""
         total = jnp.zeros((*shape[:-1], 1), jnp.float32)
         return cls(shift=total + LOWEST, total=total, weighted=jnp.zeros(shape, jnp.float32))
 
-    def merge(self, other: Self) -> Self:
+    def merge(self, other: "Partial") -> "Partial":
         """Attention over this result's keys and then the other's, under one softmax."""
         shift = jax.lax.stop_gradient(jnp.maximum(self.shift, other.shift))
         ours = jnp.exp(self.shift - shift)
@@ -102,7 +100,7 @@ class Partial(struct.PyTreeNode):
             logits = jnp.concat([self.logits, other.logits], axis=-1)
         return self.replace(shift=shift, total=total, weighted=weighted, logits=logits)
 
-    def regroup(self, rows: int) -> Self:
+    def regroup(self, rows: int) -> "Partial":
         """The same result in `rows` rows, as `Queries.regroup` would have set its queries."""
         return jax.tree.map(lambda array: regroup(array, rows, axis=3), self)
 

@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from ...configs import masks
 from ...configs.masks import Mask
+from ..checks import Unchecked
 from ..tokens import Tokens
 
 
@@ -20,6 +21,7 @@ def visible(mask: Mask, query: Tokens, key: Tokens) -> Bool[Array, "*tile"] | bo
 
 
 def _in_reach(mask: Mask, query: Tokens, key: Tokens) -> Any:
+    """Whether each key lies within the mask's lookback and lookahead, which is all that the simplest masks ask."""
     behind = True if mask.lookback is None else key.position >= query.position - mask.lookback
     ahead = True if mask.lookahead is None else key.position <= query.position + mask.lookahead
     return behind & ahead
@@ -82,16 +84,17 @@ def dense_mask(mask: Mask, queries: Tokens, keys: Tokens | None = None) -> Bool[
     return jnp.broadcast_to(visible(mask, rows, columns), shape)
 
 
-def mask_to_bias(mask: Bool[Array, "*shape"], dtype: DTypeLike = jnp.float32) -> Float[Array, "*shape"]:
+def mask_to_bias(mask: Bool[ArrayLike, "*shape"] | Unchecked, dtype: DTypeLike = jnp.float32) -> Float[Array, "*shape"]:
     """An additive bias: 0 where visible.
 
     Hidden keys get half the dtype's lowest value, so a fully hidden row gives no NaN, even after adding two biases.
     """
-    return jnp.where(mask, jnp.zeros((), dtype), jnp.asarray(float(jnp.finfo(dtype).min) / 2, dtype))
+    hidden = jnp.asarray(float(jnp.finfo(dtype).min) / 2, dtype)
+    return jnp.where(jnp.asarray(mask), jnp.zeros((), dtype), hidden)
 
 
 def expand_padding(
-    real: Bool[ArrayLike, "batch source"] | Int[ArrayLike, "batch source"], target_length: int | None = None
+    real: Bool[ArrayLike, "batch source"] | Int[ArrayLike, "batch source"] | Unchecked, target_length: int | None = None
 ) -> Bool[Array, "batch 1 target source"]:
     """Repeats a padding mask (true or non-zero for real tokens) for each query; by default, one for each key."""
     real = jnp.asarray(real) != 0

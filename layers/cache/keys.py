@@ -1,7 +1,5 @@
 """The keys and values of the write-once cache. Each stays in the slot that `slots.py` gave it."""
 
-from typing import Self
-
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -34,26 +32,26 @@ class Stored(struct.PyTreeNode):
         key: Float[Array, "batch length kv_heads head_dim"],
         value: Float[Array, "batch length kv_heads head_dim"],
         dtype: DTypeLike,
-    ) -> Self:
+    ) -> "Stored":
         """Keys and values from vectors that are laid out token by token, as a projection gives them."""
         return cls(key.swapaxes(1, 2).astype(dtype), value.swapaxes(1, 2).astype(dtype))
 
     @classmethod
-    def zeros(cls, shape: tuple[int, ...], dtype: DTypeLike) -> Self:
+    def zeros(cls, shape: tuple[int, ...], dtype: DTypeLike) -> "Stored":
         """Empty slots. Keys and values are two arrays, so that each can be donated."""
         return cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
 
-    def read_only(self) -> Self:
+    def read_only(self) -> "Stored":
         """The keys with their slots last, which the CPU reads faster. They cannot be written that way."""
         return self if self.transposed else self.replace(keys=self.keys.swapaxes(2, 3), transposed=True)
 
-    def fork(self, num_beams: int, steps: int) -> Self:
+    def fork(self, num_beams: int, steps: int) -> "Stored":
         return self.read_only()
 
-    def follow(self, parents: Int[AnyArray, "batch beams"]) -> Self:
+    def follow(self, parents: Int[AnyArray, "batch beams"]) -> "Stored":
         return self
 
-    def write(self, new: Self, slots: Int[Array, "batch new"]) -> Self:
+    def write(self, new: "Stored", slots: Int[Array, "batch new"]) -> "Stored":
         """These keys and values with the new ones in `slots`. A slot past the end takes nothing."""
         # Mapped over rows and heads, XLA scatters in place, and neither transposes the cache nor gathers its shards.
         # With a single index, it would copy the cache too.
@@ -65,7 +63,7 @@ class Stored(struct.PyTreeNode):
         """These keys and values as attention reads them, with `tokens` in their slots."""
         return Keys(self.keys, self.values, tokens, transposed=self.transposed)
 
-    def extend(self, new: Self, placement: Placement, tokens: Tokens) -> tuple[Self, list[Keys]]:
+    def extend(self, new: "Stored", placement: Placement, tokens: Tokens) -> tuple["Stored", list[Keys]]:
         """Writes the new keys and values, and returns what their queries read of this part, which holds `tokens`."""
         written = self.write(new, placement.slots)
         if placement.fresh is not None:
@@ -85,7 +83,7 @@ class KeyValueCache(struct.PyTreeNode):
     @classmethod
     def empty(
         cls, mask: Mask, *, batch_size: int, prompt_capacity: int, kv_heads: int, head_dim: int, dtype: DTypeLike
-    ) -> Self:
+    ) -> "KeyValueCache":
         """A cache with as many prompt slots as `mask` can read of `prompt_capacity` tokens."""
         window = None if mask.lookback is None else mask.lookback + 1
         shape = (batch_size, kv_heads, slots_for(prompt_capacity, window), head_dim)
@@ -96,16 +94,16 @@ class KeyValueCache(struct.PyTreeNode):
         batch, _, capacity, _ = self.prompt.keys.shape
         return SlotTable(self.window, jnp.full((batch, capacity), -1, jnp.int32))
 
-    def fork(self, num_beams: int, steps: int) -> Self:
+    def fork(self, num_beams: int, steps: int) -> "KeyValueCache":
         return self._with_generated(len(self.prompt.keys), num_beams * slots_for(steps, self.window))
 
-    def split(self, count: int, steps: int) -> Self:
+    def split(self, count: int, steps: int) -> "KeyValueCache":
         return self._with_generated(len(self.prompt.keys) * count, slots_for(steps, self.window))
 
-    def follow(self, parents: Int[AnyArray, "batch beams"]) -> Self:
+    def follow(self, parents: Int[AnyArray, "batch beams"]) -> "KeyValueCache":
         return self
 
-    def extend(self, new: Stored, placement: Placement) -> tuple[Self, list[Keys]]:
+    def extend(self, new: Stored, placement: Placement) -> tuple["KeyValueCache", list[Keys]]:
         """Writes the new keys and values, and returns all that their queries may read."""
         if self.generated is None or placement.generated is None:
             prompt, parts = self.prompt.extend(new, placement, placement.prompt)
@@ -114,7 +112,7 @@ class KeyValueCache(struct.PyTreeNode):
         generated, parts = self.generated.extend(new, placement, placement.generated)
         return self.replace(generated=generated), [self.prompt.at(placement.prompt), *parts]
 
-    def _with_generated(self, rows: int, capacity: int) -> Self:
+    def _with_generated(self, rows: int, capacity: int) -> "KeyValueCache":
         _, kv_heads, _, head_dim = self.prompt.values.shape
         generated = Stored.zeros((rows, kv_heads, capacity, head_dim), self.prompt.values.dtype)
         return self.replace(prompt=self.prompt.read_only(), generated=generated)

@@ -7,8 +7,6 @@ keep their ancestors' slots as indices. Rows that never change parent (samples, 
 instead: each gets a generated part of its own, which fills as a prompt does.
 """
 
-from typing import Self
-
 import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Int
@@ -65,7 +63,7 @@ class SlotTable(struct.PyTreeNode):
         """Whether the table was forked, so that its rows can change parent."""
         return self.lineage is not None or self.ancestors is not None
 
-    def fork(self, num_beams: int, steps: int) -> Self:
+    def fork(self, num_beams: int, steps: int) -> "SlotTable":
         """The table with a generated part that each input's beams share."""
         batch = len(self.prompt)
         kept_steps = slots_for(steps, self.window)
@@ -75,11 +73,11 @@ class SlotTable(struct.PyTreeNode):
         capacity = num_beams * kept_steps
         return self._with_generated(batch, capacity).replace(lineage=jnp.zeros((batch, num_beams, capacity), bool))
 
-    def split(self, count: int, steps: int) -> Self:
+    def split(self, count: int, steps: int) -> "SlotTable":
         """The table with a generated part for each of an input's `count` rows."""
         return self._with_generated(len(self.prompt) * count, slots_for(steps, self.window))
 
-    def follow(self, parents: Int[AnyArray, "batch beams"]) -> Self:
+    def follow(self, parents: Int[AnyArray, "batch beams"]) -> "SlotTable":
         """The table in which each beam has its parent's ancestors."""
         if self.lineage is not None:
             return self.replace(lineage=jnp.take_along_axis(self.lineage, parents[:, :, None], axis=1))
@@ -96,7 +94,7 @@ class SlotTable(struct.PyTreeNode):
         has_room = (capacity == self.window) | (time_step + count <= capacity)
         return has_keys & has_room
 
-    def place(self, tokens: Tokens) -> tuple[Self, Placement]:
+    def place(self, tokens: Tokens) -> tuple["SlotTable", Placement]:
         """The table with `tokens` in it, and where they went."""
         if self.generated is None:
             return self._place_in_prompt(tokens)
@@ -112,7 +110,7 @@ class SlotTable(struct.PyTreeNode):
         prompt = self._prompt_before(tokens.regroup(len(self.prompt)).position[:, :1])
         return table.replace(prompt=prompt), placement.replace(prompt=_as_tokens(prompt))
 
-    def _with_generated(self, rows: int, capacity: int) -> Self:
+    def _with_generated(self, rows: int, capacity: int) -> "SlotTable":
         if self.generated is not None:
             raise ValueError("this cache is already forked into beams; search from the one that prefill gave")
         return self.replace(generated=jnp.full((rows, capacity), -1, jnp.int32))
@@ -121,7 +119,7 @@ class SlotTable(struct.PyTreeNode):
         """The prompt part without the positions from `time_step` on, which a row that was rolled back still has."""
         return jnp.where(self.prompt < time_step, self.prompt, -1)
 
-    def _place_in_prompt(self, tokens: Tokens) -> tuple[Self, Placement]:
+    def _place_in_prompt(self, tokens: Tokens) -> tuple["SlotTable", Placement]:
         """A token's slot is its position, modulo the capacity."""
         batch, capacity = self.prompt.shape
         real = tokens.real
@@ -136,13 +134,13 @@ class SlotTable(struct.PyTreeNode):
             return self.replace(prompt=after), Placement(slots=slots, prompt=_as_tokens(before), fresh=tokens)
         return self.replace(prompt=after), Placement(slots=slots, prompt=_as_tokens(after))
 
-    def _place_in_own(self, tokens: Tokens) -> tuple[Self, Placement]:
+    def _place_in_own(self, tokens: Tokens) -> tuple["SlotTable", Placement]:
         """Each row's generated part fills as a prompt does."""
         assert self.generated is not None
         own, placement = SlotTable(self.window, prompt=self.generated).place(tokens)
         return self.replace(generated=own.prompt), placement.replace(generated=placement.prompt)
 
-    def _place_by_step(self, tokens: Tokens) -> tuple[Self, Placement]:
+    def _place_by_step(self, tokens: Tokens) -> tuple["SlotTable", Placement]:
         """Each step has a position and a run of slots, one for each beam. The first empty or the oldest is taken."""
         assert self.generated is not None and self.ancestors is not None
         batch, num_beams, _ = self.ancestors.shape
@@ -156,7 +154,7 @@ class SlotTable(struct.PyTreeNode):
         )
         return self.replace(generated=generated, ancestors=ancestors), placement
 
-    def _place_in_shared(self, tokens: Tokens) -> tuple[Self, Placement]:
+    def _place_in_shared(self, tokens: Tokens) -> tuple["SlotTable", Placement]:
         """The beams take the lowest slots that none of them descends from."""
         assert self.generated is not None and self.lineage is not None
         batch, num_beams, capacity = self.lineage.shape

@@ -1,7 +1,5 @@
 """What cross-attention knows of each input beside its keys: which source tokens are real, and the biases."""
 
-from typing import Self
-
 import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, ArrayLike, Float, Int
@@ -45,10 +43,10 @@ class Source(struct.PyTreeNode):
     tokens: Tokens
     biases: Float[Array, "batch #heads #target source"] | None
 
-    def fork(self, num_beams: int, steps: int) -> Self:
+    def fork(self, num_beams: int, steps: int) -> "Source":
         return self
 
-    def follow(self, parents: Int[AnyArray, "batch beams"]) -> Self:
+    def follow(self, parents: Int[AnyArray, "batch beams"]) -> "Source":
         return self
 
     @property

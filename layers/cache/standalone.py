@@ -3,7 +3,7 @@
 import functools
 import numbers
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -57,7 +57,7 @@ class AttentionCache(struct.PyTreeNode):
         dtype: DTypeLike = jnp.float32,
         mask: Mask = _CAUSAL,
         prompt_capacity: int | None = None,
-    ) -> Self:
+    ) -> "AttentionCache":
         """An empty cache.
 
         Args:
@@ -110,7 +110,7 @@ class AttentionCache(struct.PyTreeNode):
         """
         return self.held.max(axis=-1, keepdims=True) if self.batch_size == 1 else self.held
 
-    def fork(self, num_beams: int, steps: int) -> Self:
+    def fork(self, num_beams: int, steps: int) -> "AttentionCache":
         """The cache with `num_beams` rows for each input, which can change parent, for `steps` steps at most."""
 
         def fork_layer(cache: Any) -> Any:
@@ -118,7 +118,7 @@ class AttentionCache(struct.PyTreeNode):
 
         return self._in_each_layer(fork_layer)._with_rows(num_beams, steps)
 
-    def split(self, count: int, steps: int) -> Self:
+    def split(self, count: int, steps: int) -> "AttentionCache":
         """The cache with `count` rows for each input, which never change parent, for `steps` tokens at most."""
 
         def split_layer(cache: Any) -> Any:
@@ -126,7 +126,7 @@ class AttentionCache(struct.PyTreeNode):
 
         return self._in_each_layer(split_layer)._with_rows(count, steps)
 
-    def follow(self, parents: Int[ArrayLike, "batch beams"] | Unchecked) -> Self:
+    def follow(self, parents: Int[ArrayLike, "batch beams"] | Unchecked) -> "AttentionCache":
         """The cache with each beam continuing from its parent. No key moves."""
         if not self.table.has_beams:
             raise ValueError("only beams can change parent; call fork(num_beams, steps) first")
@@ -157,20 +157,20 @@ class AttentionCache(struct.PyTreeNode):
         """The rows that cannot take `lengths` more tokens. Raises if that is concrete."""
         return self._faults_in_search(lengths) if self.in_search else self._faults_in_prompt(lengths)
 
-    def extend(self, new: Stored, tokens: Tokens, faults: Bool[Array, " rows"]) -> tuple[Self, list[Keys]]:
+    def extend(self, new: Stored, tokens: Tokens, faults: Bool[Array, " rows"]) -> tuple["AttentionCache", list[Keys]]:
         """Writes the keys and values of `tokens`, and returns all that their queries may read."""
         table, placement = self.table.place(tokens)
         stored, parts = self.stored.extend(new, placement)
         held = self.held + tokens.real.sum(axis=1, dtype=jnp.int32)
         return self.replace(held=held, spoilt=self.spoilt | faults, table=table, stored=stored), parts
 
-    def _in_each_layer(self, change: Callable[[Any], Any]) -> Self:
+    def _in_each_layer(self, change: Callable[[Any], Any]) -> "AttentionCache":
         """Applies a change that is written for one layer's cache to each of those that are stacked."""
         for _ in self.held.shape[:-1]:
             change = jax.vmap(change)
         return change(self)
 
-    def _with_rows(self, count: int, steps: int) -> Self:
+    def _with_rows(self, count: int, steps: int) -> "AttentionCache":
         repeat = functools.partial(jnp.repeat, repeats=count, axis=-1)
         limit = jnp.minimum(self.limit, self.held + steps)
         return self.replace(held=repeat(self.held), limit=repeat(limit), spoilt=repeat(self.spoilt))

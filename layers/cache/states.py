@@ -1,6 +1,6 @@
 """A decoder's cached states: an immutable pytree whose every leaf leads with the inputs, or with their beams."""
 
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -49,7 +49,7 @@ class DecoderStates(struct.PyTreeNode):
         """Whether tokens that are fed together can see later ones."""
         return any(cache.looks_ahead for cache in key_value_caches(self.layers))
 
-    def rewind(self, count: Int[AnyArray, " rows"]) -> Self:
+    def rewind(self, count: Int[AnyArray, " rows"]) -> "DecoderStates":
         """Forgets each row's last `count` tokens, which were fed since the cache was split."""
         nodes = jax.tree.leaves(self.layers, is_leaf=lambda node: isinstance(node, KeyValueCache | Stored))
         if self.looks_ahead or not all(isinstance(node, KeyValueCache | Stored) for node in nodes):

@@ -1,6 +1,5 @@
 """Matrices that multiply 8-bit integers."""
 
-import functools
 import math
 from typing import Any, TypeVar
 
@@ -8,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int8
 
+from ..checks import AnyArray
 from .matrix import Matrix, matrix, narrow_product
 
 _Module = TypeVar("_Module", bound=nnx.Module)
@@ -22,7 +22,10 @@ def _steps(rows: Any) -> Any:
     return (abs(rows).max(axis=1, keepdims=True) / _LARGEST).clip(min=1e-30)
 
 
-def _rounded_product(x: Float[Array, "rows inputs"], integers: Array, scale: Array) -> Float[Array, "rows outputs"]:
+def _rounded_product(
+    x: Float[AnyArray, "rows inputs"], integers: Int8[AnyArray, "inputs outputs"], scale: Float[AnyArray, "1 outputs"]
+) -> Float[Array, "rows outputs"]:
+    """`x @ (integers * scale)`, with each row of `x` rounded to integers too."""
     steps = _steps(x)
     return narrow_product(jnp.round(x / steps), integers, jnp.int32) * steps * scale
 
@@ -37,26 +40,37 @@ class Int8Matrix(Matrix):
         steps = _steps(dense)
         return (dense / steps).round().astype("int8").T, steps.T
 
-    def dense(self) -> Float[Array, "outputs inputs"]:
+    def dense(self) -> Float[AnyArray, "outputs inputs"]:
         integers, scale = self.get_value()
         return (integers * scale).T
 
-    def _multiply(self, x: Float[Array, "rows inputs"]) -> Float[Array, "rows outputs"]:
-        return _rounded_product(x, *self.get_value())
+    def _multiply(self, x: Float[AnyArray, "rows inputs"]) -> Float[Array, "rows outputs"]:
+        integers, scale = self.get_value()
+        return _rounded_product(x, integers, scale)
 
 
-def _mixed(rows: Float[Array, "rows inputs"]) -> Float[Array, "rows inputs"]:
+def _hadamard(size: int) -> Float[np.ndarray, "size size"]:
+    """The orthonormal Hadamard matrix whose size is this power of two."""
+    signs = np.ones((1, 1))
+    while len(signs) < size:
+        signs = np.block([[signs, signs], [signs, -signs]])
+    return (signs * size**-0.5).astype(np.float32)
+
+
+def _mixed(rows: Float[AnyArray, "rows inputs"]) -> Float[Array, "rows inputs"]:
     """Rotates runs of inputs by a Hadamard matrix, which spreads an outlier over its run and keeps inner products."""
     size = math.gcd(rows.shape[1], _MIXED_TOGETHER)
-    signs = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]])] * (size.bit_length() - 1), np.ones((1, 1)))
-    return (rows.reshape(-1, size) @ (signs * size**-0.5).astype(np.float32)).reshape(rows.shape)
+    return jnp.matmul(rows.reshape(-1, size), _hadamard(size)).reshape(rows.shape)
 
 
 @jax.jit
 def _rounded_head(table: Float[Array, "outputs inputs"]) -> tuple[Array, ...]:
+    """The integers, scale, mean and spread that `Int8Head` keeps beside its table."""
     table = table.astype(jnp.float32)
-    mean, spread = table.mean(axis=0, keepdims=True), table.std(axis=0, keepdims=True).clip(min=1e-30)
-    return *Int8Matrix.pack(_mixed((table - mean) / spread)), mean, spread
+    mean = table.mean(axis=0, keepdims=True)
+    spread = table.std(axis=0, keepdims=True).clip(min=1e-30)
+    integers, scale = Int8Matrix.pack(_mixed((table - mean) / spread))
+    return integers, scale, mean, spread
 
 
 class Int8Head(Matrix):
@@ -71,27 +85,33 @@ class Int8Head(Matrix):
         table = dense.astype(jnp.bfloat16)
         return table, *_rounded_head(table)
 
-    def dense(self) -> Float[Array, "outputs inputs"]:
-        return self.get_value()[0]
+    def dense(self) -> Float[AnyArray, "outputs inputs"]:
+        table, *_ = self.get_value()
+        return table
 
-    def _multiply(self, x: Float[Array, "rows inputs"]) -> Float[Array, "rows outputs"]:
+    def _multiply(self, x: Float[AnyArray, "rows inputs"]) -> Float[Array, "rows outputs"]:
         _, integers, scale, mean, spread = self.get_value()
         # Not a sum of products, which XLA would fuse with all that follows into two slow passes over the logits.
         return _rounded_product(_mixed(x * spread), integers, scale) + jnp.matmul(x, mean.T, precision="highest")
 
 
+def _quantized(module: nnx.Module, name: str, weight: Matrix) -> Matrix:
+    """What replaces a module's matrix: integers wherever it multiplies, and bfloat16 wherever it embeds."""
+    # A decoder with no head of its own multiplies by its embedding.
+    is_tied = name == "embedding" and "head" in vars(module) and vars(module)["head"] is None
+    if name == "head" or is_tied:
+        return Int8Head(Int8Head.pack(weight.dense()))
+    if name == "embedding":
+        return matrix(weight.dense().astype(jnp.bfloat16))
+    return Int8Matrix(Int8Matrix.pack(weight.dense().astype(jnp.float32)))
+
+
 def quantize(model: _Module) -> _Module:
     """A copy for decoding, with int8 products and bfloat16 embeddings. It cannot be trained."""
     model = jax.tree.map(lambda leaf: leaf, model)
-    for module in [node for _, node in nnx.iter_graph(model) if isinstance(node, nnx.Module)]:
+    modules = [node for _, node in nnx.iter_graph(model) if isinstance(node, nnx.Module)]
+    for module in modules:
         for name, value in list(vars(module).items()):
-            if not isinstance(value, Matrix):
-                continue
-            # A decoder with no head of its own multiplies by its embedding.
-            if name == "head" or (name == "embedding" and getattr(module, "head", value) is None):
-                setattr(module, name, Int8Head(Int8Head.pack(value.dense())))
-            elif name == "embedding":
-                setattr(module, name, matrix(value.dense().astype(jnp.bfloat16)))
-            else:
-                setattr(module, name, Int8Matrix(Int8Matrix.pack(value.dense().astype(jnp.float32))))
+            if isinstance(value, Matrix):
+                setattr(module, name, _quantized(module, name, value))
     return model

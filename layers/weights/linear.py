@@ -9,26 +9,30 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from ..checks import AnyArray
 from .matrix import matrix, normal
 
 
 class Linear(nnx.Module):
+    """A projection, with an optional bias. `gain` is its outputs' deviation at the start, for unit inputs."""
+
     def __init__(
         self, inputs: int, outputs: int, *, bias: bool, rngs: nnx.Rngs, dtype: DTypeLike, gain: Any = 1.0
     ) -> None:
         self.weight = matrix(normal(rngs, outputs, inputs, dtype, gain))
         self.bias = nnx.Param(jnp.zeros(outputs, dtype)) if bias else None
 
-    def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
+    def __call__(self, x: Float[AnyArray, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
         y = self.weight.project(x)
         return y if self.bias is None else y + jnp.broadcast_to(self.bias[...], y.shape)
 
 
-def dropout(x: Float[Array, "*shape"], rate: float, key: PRNGKeyArray | None) -> Float[Array, "*shape"]:
-    """Does nothing without a key, which is how evaluation and decoding run."""
+def dropout(x: Float[AnyArray, "*shape"], rate: float | int, key: PRNGKeyArray | None) -> Float[Array, "*shape"]:
+    """Zeroes features at `rate` and scales up the rest. Without a key, as in decoding, it does nothing."""
     if key is None or rate == 0:
-        return x
+        return jnp.asarray(x)
     # Sixteen bits for each draw cost a quarter of `jax.random.bernoulli` on the CPU.
-    bits = jax.random.bits(key, (*x.shape[:-1], -(-x.shape[-1] // 2)), jnp.uint32).view(jnp.uint16)
+    *leading, width = x.shape
+    bits = jax.random.bits(key, (*leading, -(-width // 2)), jnp.uint32).view(jnp.uint16)
     dropped = min(round(rate * 2**16), 2**16 - 1)
-    return jnp.where(bits[..., : x.shape[-1]] >= np.uint16(dropped), x / (1 - dropped / 2**16), 0)
+    return jnp.where(bits[..., :width] >= np.uint16(dropped), x / (1 - dropped / 2**16), 0)
