@@ -5,10 +5,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jaxtyping import Array, Float
 
 from ..configs.layers import FeedForwardConfig
+from .checks import AnyArray
+from .configured import Configured
 from .protocol import LayerContext, LayerSite, build_layer
 from .weights.linear import Linear, dropout
 
@@ -20,12 +21,13 @@ _ACTIVATIONS = {
 }
 
 
-class FeedForward(nnx.Module):
-    """When gated, `gate_up` replaces `up` and gives the gates and then the values, in one product."""
+class FeedForward(Configured):
+    """Two projections around an activation. When gated, `gate_up` replaces `up`: it gives gates, then values."""
 
     def __init__(self, config: FeedForwardConfig, site: LayerSite) -> None:
         self.config = config
-        hidden, init = config.hidden_dim or 4 * site.dim, {"bias": config.bias, "rngs": site.rngs, "dtype": site.dtype}
+        hidden = config.hidden_dim or 4 * site.dim
+        init = {"bias": config.bias, "rngs": site.rngs, "dtype": site.dtype}
         if config.gated:
             self.gate_up = Linear(site.dim, 2 * hidden, **init)
         else:
@@ -33,7 +35,7 @@ class FeedForward(nnx.Module):
         self.down = Linear(hidden, site.dim, **init)
 
     def __call__(
-        self, x: Float[Array, "batch length dim"], state: Any, context: LayerContext
+        self, x: Float[AnyArray, "batch length dim"], state: Any, context: LayerContext
     ) -> tuple[Float[Array, "batch length dim"], Any]:
         activation = _ACTIVATIONS[self.config.activation]
         if self.config.gated:
