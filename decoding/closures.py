@@ -10,6 +10,8 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
+import jax.core
+import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
@@ -28,7 +30,7 @@ def _value_key(value: Any) -> Hashable:
     if isinstance(value, dict):
         return tuple((name, _value_key(item)) for name, item in value.items())
     if isinstance(value, float | complex) or hasattr(value, "__array__"):
-        if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
             value = jax.random.key_data(value)
         array = np.asarray(value)
         return array.dtype, array.shape, array.tobytes()

@@ -50,7 +50,7 @@ class Settings(struct.PyTreeNode):
     key: UInt32[Array, "rows 2"] | None = None
     key_index: Int[Array, " rows"] | None = None
 
-    def limit(self, prefix_lengths: Int[ArrayLike, " rows"]) -> Int[ArrayLike, " rows"]:
+    def limit(self, prefix_lengths: Int[ArrayLike, " rows"]) -> Any:
         """The most tokens that the caller wants for each row."""
         # NumPy arrays stay on the host.
         return (self.max_length - prefix_lengths).clip(max=self.max_new_tokens)

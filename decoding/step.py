@@ -61,7 +61,7 @@ class Step:
     def keys(self) -> Key[Array, "batch rows"]:
         """A random key for each row at this step, which follows from nothing but its input's own."""
         settings = self.context.settings
-        if settings.key is None:
+        if settings.key is None or settings.key_index is None:
             raise ValueError("a strategy that reads step.keys must set needs_key = True")
 
         def one(data: Array, *numbers: Array) -> Array:

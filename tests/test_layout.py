@@ -1,4 +1,5 @@
 import ast
+import configparser
 import pathlib
 import subprocess
 import sys
@@ -15,19 +16,56 @@ MAY_IMPORT = {
 }
 
 
+def _imports(path):
+    """Each module that a file imports, by its absolute name, and whether it is imported relatively."""
+    tree = ast.parse(path.read_bytes())
+    package = ("decodax", *path.relative_to(ROOT).parent.parts)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from ((alias.name, False) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = [*package[: len(package) - node.level + 1]] if node.level else []
+            base += filter(None, [node.module])
+            yield from ((".".join([*base, alias.name]), bool(node.level)) for alias in node.names)
+
+
+def _sources(folder):
+    return sorted((ROOT / folder).rglob("*.py"))
+
+
 @pytest.mark.parametrize("folder", MAY_IMPORT)
 def test_a_folder_imports_only_those_below_it_and_only_relatively(folder):
-    nodes = [node for path in (ROOT / folder).glob("*.py") for node in ast.walk(ast.parse(path.read_bytes()))]
-    froms = [node for node in nodes if isinstance(node, ast.ImportFrom)]
-    ours = {(node.module or alias.name).split(".")[0] for node in froms if node.level == 2 for alias in node.names}
-    others = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    others += [node.module for node in froms if not node.level]
-    assert others and ours <= MAY_IMPORT[folder]
-    assert not {name.split(".")[0] for name in others} & {"decodax", "api", "torch", "transformers", *MAY_IMPORT}
+    imports = [found for path in _sources(folder) for found in _imports(path)]
+    ours = {name.split(".")[1] for name, relative in imports if relative}
+    others = {name.split(".")[0] for name, relative in imports if not relative}
+    assert others and ours <= MAY_IMPORT[folder] | {folder}
+    assert not others & {"decodax", "api", "torch", *MAY_IMPORT}
+
+
+def test_no_module_imports_a_private_name_of_another():
+    imports = [found for folder in MAY_IMPORT for path in _sources(folder) for found in _imports(path)]
+    assert not [name for name, relative in imports if relative and "._" in name]
+
+
+@pytest.mark.parametrize(
+    ("words", "place"),
+    [("default_backend(", "layers/kernels/platform.py"), ("import transformers", "pretrained/tokenizer.py")],
+)
+def test_one_file_knows_the_platform_and_one_imports_transformers(words, place):
+    paths = [path for folder in MAY_IMPORT for path in _sources(folder) if words in path.read_text(encoding="utf-8")]
+    assert paths == [ROOT / place]
+
+
+def test_every_folder_of_the_source_is_packaged_and_has_its_tests_under_the_same_path():
+    folders = {path.parent.relative_to(ROOT) for folder in MAY_IMPORT for path in _sources(folder)}
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    assert set(setup["options"]["packages"].split()) == {"decodax", *(".".join(("decodax", *f.parts)) for f in folders)}
+    assert not [folder for folder in folders if not list((ROOT / "tests" / folder).glob("test_*.py"))]
 
 
 def test_the_whole_namespace_imports_nothing_optional():
     code = "import sys; from decodax import *; print(*{name.split('.')[0] for name in sys.modules})"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "flax" in loaded
-    assert not {"torch", "matplotlib", "orbax", "outlines_core", "sacrebleu", "nltk"} & set(loaded)
+    assert not {"torch", "matplotlib", "orbax", "llguidance", "transformers", "sacrebleu", "nltk"} & set(loaded)

@@ -17,7 +17,6 @@ from . import entropy
 from .draw import Filters, draw
 
 
-@build_strategy.register(Greedy)
 class BestToken(Strategy):
     """Takes the best token at each step."""
 
@@ -26,7 +25,6 @@ class BestToken(Strategy):
         return step.take(tokens)
 
 
-@build_strategy.register(Sampling)
 class Sampler(Strategy):
     """Draws each token under the temperature and the filters."""
 
@@ -63,7 +61,6 @@ class Sampler(Strategy):
         return step.take(self._draw(step).reshape(step.sums.shape))
 
 
-@build_strategy.register(EntropySampling)
 class EntropySampler(Sampler):
     """Samples under filters that follow the model's uncertainty."""
 
@@ -83,3 +80,8 @@ class EntropySampler(Sampler):
         tokens = jnp.where(branch == entropy.CLARIFY, step.context.settings.strategy.clarify_token_id, self._draw(step))
         choice = step.take(tokens.reshape(step.sums.shape))
         return choice.replace(observed={"branches": Labels(branch.reshape(step.sums.shape), BRANCHES)})
+
+
+build_strategy.register(Greedy, BestToken)
+build_strategy.register(Sampling, Sampler)
+build_strategy.register(EntropySampling, EntropySampler)

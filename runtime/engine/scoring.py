@@ -35,17 +35,17 @@ class Task(NamedTuple):
 
 
 class _Sizes(NamedTuple):
-    """Tasks that agree in these share a program. `count` continuations of each are scored together."""
+    """Tasks that agree in these share a program. It scores `together` continuations of each at once."""
 
     source: int
     prompt: int
     steps: int
-    count: int
+    together: int
 
 
 class _Batch(NamedTuple):
     shape: Shape
-    count: int
+    together: int
     tasks: list[Task]
 
 
@@ -60,13 +60,13 @@ def _batches(tasks: Sequence[Task]) -> Iterator[_Batch]:
     tasks = sorted(tasks, key=lambda task: (_sizes(task), task.longest))
     for sizes, alike in itertools.groupby(tasks, _sizes):
         group = list(alike)
-        tokens = sizes.source + sizes.prompt + sizes.count * sizes.steps
-        size = max(1, min(_ROWS // sizes.count, _TOKENS // tokens, bucket(len(group)), _INPUTS))
+        tokens = sizes.source + sizes.prompt + sizes.together * sizes.steps
+        size = max(1, min(_ROWS // sizes.together, _TOKENS // tokens, bucket(len(group)), _INPUTS))
         capacity = Capacity(source=sizes.source, prompt=sizes.prompt, steps=sizes.steps)
         biases = bias_shape_of([task.request for task in group], capacity)
         shape = Shape(slots=size, staged=size, capacity=capacity, bias_shape=biases)
         for start in range(0, len(group), size):
-            yield _Batch(shape, sizes.count, group[start : start + size])
+            yield _Batch(shape, sizes.together, group[start : start + size])
 
 
 def _score_batch(replica: Replica, batch: _Batch) -> list[tuple[Task, list[list[float]]]]:
@@ -75,16 +75,16 @@ def _score_batch(replica: Replica, batch: _Batch) -> list[tuple[Task, list[list[
     wanted = [task.continuations for task in batch.tasks]
     longest_first = [np.argsort([-len(row) for row in rows], kind="stable").tolist() for rows in wanted]
     found: list[list[list[float]]] = [[[] for _ in rows] for rows in wanted]
-    for start in range(0, max(map(len, wanted)), batch.count):
+    for start in range(0, max(map(len, wanted)), batch.together):
         ranks = {
             (row, column): rank
             for row, order in enumerate(longest_first)
-            for column, rank in enumerate(order[start : start + batch.count])
+            for column, rank in enumerate(order[start : start + batch.together])
         }
-        grid = itertools.product(range(batch.shape.staged), range(batch.count))
+        grid = itertools.product(range(batch.shape.staged), range(batch.together))
         tokens, counts = pad_prefixes([wanted[at[0]][ranks[at]] if at in ranks else [] for at in grid], width=steps)
-        tokens = tokens.reshape(-1, batch.count, steps)
-        counts = counts.reshape(-1, batch.count)
+        tokens = tokens.reshape(-1, batch.together, steps)
+        counts = counts.reshape(-1, batch.together)
         scored = forced_log_probs(
             replica.model, staged.cache, staged.prefix, staged.lengths, tokens, counts, staged.limit
         )

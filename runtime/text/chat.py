@@ -27,7 +27,7 @@ def _with_plain_content(message: Any) -> Message:
         raise ValueError(f"has a message that needs a 'role' and a 'content': {message!r:.80}")
     if isinstance(content, str | None):
         return message
-    parts = content if isinstance(content, list | tuple) else [None]
+    parts: Any = content if isinstance(content, list | tuple) else [None]
     if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts):
         raise ValueError(f"has content that is neither a text nor a list of text parts: {content!r:.80}")
     return {**message, "content": "".join(part["text"] for part in parts)}

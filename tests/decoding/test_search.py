@@ -231,6 +231,27 @@ def test_a_linen_model_and_its_cache_collection_decode():
     scripted.assert_found(decodax.beam_search(tokens_to_scores, empty, [[0]], config=beams(3, 6)), expected)
 
 
+@pytest.mark.parametrize("config", [Greedy(max_new_tokens=2), beams(2, 2)])
+def test_one_cache_index_cannot_serve_unequal_prefixes(config):
+    def run(lengths):
+        cache = {"attention": {"cache_index": jnp.int32(0)}}
+        return decodax.search(uniform, cache, np.ones((2, 2), int), lengths=lengths, config=config)
+
+    assert (run(np.array([2, 2])).finish_reason[:, 0] == "length").all()
+    with pytest.raises(ValueError, match=r"unequal lengths.*cache_index.*StepModel"):
+        run(np.array([1, 2]))
+    assert (jax.jit(run)(np.array([1, 2])).finish_reason[:, 0] == "nan").all()
+
+
+@pytest.mark.parametrize("rule", ["transformers", "ctranslate2"])
+def test_without_normalizing_scores_are_summed_as_they_come(rule):
+    table = scripted.random_table(0, 3, 3) + 0.9 * scripted.random_table(1, 3, 3)
+    config = beams(16, 3, length_penalty=1.0, rule=rule, suppress_tokens=[0])
+    expected = [one for one in scripted.brute_force(table, (EOS,), 1.0) if 0 not in one[1]]
+    scripted.assert_found(scripted.search(table, config.override(normalize=False)), expected)
+    assert abs(scripted.search(table, config).scores[0, 0] - expected[0][0]) > 0.1
+
+
 def test_a_search_step_sorts_nothing():
     def run(table):
         return decodax.beam_search(

@@ -6,7 +6,7 @@ import scripted
 import tiny
 
 import decodax
-from decodax.runtime.engine.slots import Slots
+from decodax.runtime.engine.lane import Lane
 
 LIMITED = {"positions": decodax.LearnedPositions(), "max_positions": 16}
 
@@ -93,7 +93,7 @@ def test_text_and_ids_agree_and_a_tokenizers_own_truncation_is_off():
     generator = decodax.Generator(tiny.model(), tokenizer)
     result = generator.generate("w5 w6 w7", max_new_tokens=4)[0][0]
     assert result == generator.generate([5, 6, 7], max_new_tokens=4)[0][0]
-    assert result.text == " ".join(f"w{token}" for token in result.tokens if token > 2)
+    assert result.text == "".join(f" w{token}" for token in result.tokens if token > 2)
     assert tokenizer.truncation is not None
     assert generator.generate([]) == []
 
@@ -197,7 +197,7 @@ def test_no_sampling_setting_compiles(caplog):
     assert not [record for record in caplog.records if record.getMessage().startswith("Compiling")]
 
 
-def test_notes_survive_refills_and_are_cut_to_each_inputs_size():
+def test_metrics_and_attentions_survive_refills_and_are_cut_to_each_inputs_size():
     generator, sources = decodax.Generator(tiny.model(tiny.SEQ2SEQ)), [tiny.ids(size).tolist() for size in (2, 9, 5)]
     config = decodax.BeamSearch(num_beams=2, output_metrics=True, output_attentions=True)
     configs = [config.override(max_new_tokens=limit) for limit in (3, 8, 5)]
@@ -211,9 +211,80 @@ def test_notes_survive_refills_and_are_cut_to_each_inputs_size():
 def test_after_a_warm_up_nothing_compiles_and_the_host_is_not_asked_for_each_token(caplog, monkeypatch):
     generator, options = decodax.Generator(tiny.model(tiny.SEQ2SEQ)), {"num_beams": 5, "max_new_tokens": 20}
     generator.warm_up([[5, 6], [7]], **options)
-    calls, advance = [], Slots.advance
-    monkeypatch.setattr(Slots, "advance", lambda self: calls.append(1) or advance(self))
+    calls, advance = [], Lane.advance
+    monkeypatch.setattr(Lane, "advance", lambda self: calls.append(1) or advance(self))
     with jax.log_compiles():
         results = generator.generate([[8], [9, 10, 11]], **options)
     assert not [record for record in caplog.records if record.getMessage().startswith("Compiling")]
     assert (len(results[0][0].tokens), len(calls)) == (20, 1)
+
+
+@pytest.mark.parametrize("config", [tiny.DECODER, tiny.SEQ2SEQ])
+def test_a_users_dropout_is_off_as_it_is_in_an_evaluation(config):
+    prefix = "decoder." if config is tiny.SEQ2SEQ else ""
+    model = decodax.build(config.override({f"{prefix}block.feed_forward": own_layer.NoisyConfig()}))
+    generator = decodax.Generator(model, defaults={"max_new_tokens": 6})
+    first, second = generator.generate([[5, 6], [5, 6]])
+    [expected] = decodax.Evaluator(None, [[5, 6]], [[7]], max_new_tokens=6)(model).hypotheses
+    assert first == second and " ".join(map(str, first[0].tokens)) == expected
+    [[scored]] = generator.score([[5, 6]], [first[0].tokens])
+    assert scored.token_log_probs == pytest.approx(first[0].token_log_probs, abs=2e-5)
+
+
+def _wait(k, length, steps=8):
+    return np.asarray(decodax.mask_to_bias(np.arange(length)[None, None] < k + np.arange(steps)[None, :, None]))
+
+
+def test_each_input_has_its_own_cross_attention_biases_in_every_interface():
+    model = tiny.model(tiny.SEQ2SEQ)
+    sources = [tiny.ids(length, seed=length).tolist() for length in (9, 40, 3, 5)]
+    biases = [_wait(1, 9), 3 * tiny.normal(4, 1, 40), None, 3 * tiny.normal(4, 20, 5)]
+    generator = decodax.Generator(model, tiny.tokenizer(), defaults={"num_beams": 2, "max_new_tokens": 8})
+    results = [ranked[0] for ranked in generator.generate(sources, cross_attention_logit_biases=biases, slots=2)]
+    for source, bias, result in zip(sources, biases, results, strict=True):
+        given = {} if bias is None else {"cross_attention_logit_biases": bias[None]}
+        log_probs = jax.nn.log_softmax(model(np.array([source]), np.array([[0, *result.tokens[:-1]]]), **given))
+        np.testing.assert_allclose(result.token_log_probs, log_probs[0, np.arange(8), result.tokens], atol=2e-5)
+
+    each = generator.generate_each(iter(sources), cross_attention_logit_biases=iter(biases), slots=2)
+    assert [ranked[0] for ranked in each] == results
+    scored = generator.score(sources, [one.tokens for one in results], cross_attention_logit_biases=biases)
+    np.testing.assert_allclose(
+        [one.token_log_probs for [one] in scored], [one.token_log_probs for one in results], atol=2e-5
+    )
+    assert "".join(generator.stream(sources[0], cross_attention_logit_biases=biases[0])) == results[0].text
+    options = {"cross_attention_logit_biases": biases, "defaults": generator.defaults, "slots": 2}
+    assert decodax.Evaluator(tiny.tokenizer(), sources, ["w5"] * 4, **options)(model).hypotheses == [
+        one.text for one in results
+    ]
+
+
+@pytest.mark.parametrize(
+    ("config", "bias", "message"),
+    [
+        (tiny.SEQ2SEQ, _wait(1, 3) == 0, "biases of input 0 are bool.*mask_to_bias"),
+        (tiny.SEQ2SEQ, _wait(1, 4), r"must be \[4 or 1, target or 1, 3\], got \[1, 8, 4\]"),
+        (tiny.SEQ2SEQ, _wait(1, 3, steps=7), "cover 7 steps, and 8 are needed"),
+        (tiny.DECODER, _wait(1, 3), "no cross-attention"),
+    ],
+)
+def test_biases_that_do_not_fit_are_refused(config, bias, message):
+    with pytest.raises(ValueError, match=message):
+        decodax.Generator(tiny.model(config)).generate([5, 6, 7], cross_attention_logit_biases=[bias], max_new_tokens=8)
+
+
+def test_float_features_are_a_source_as_inputs_or_beside_prompts():
+    model = tiny.model(tiny.CROSS)
+    features = [tiny.normal(length, 16, seed=length) for length in (3, 40, 7)]
+    prompts = [[4, 5, 6], [4], [4, 9]]
+    generator = decodax.Generator(model, defaults={"num_beams": 2, "max_new_tokens": 5, "bos_token_id": 4})
+    results = generator.generate(prompts, cross_attention_data=features, slots=2)
+    for prompt, data, [result] in zip(prompts, features, results, strict=True):
+        logits = model(np.array([prompt + result.tokens[:-1]]), cross_attention_data=data[None])[0, -5:]
+        expected = jax.nn.log_softmax(logits)[np.arange(5), np.array(result.tokens)]
+        np.testing.assert_allclose(result.token_log_probs, expected, atol=2e-5)
+    assert generator.generate(features, decoder_prefixes=[[5, 6], None, [9]], slots=2) == results
+    with pytest.raises(ValueError, match="input 0 has no source.*cross_attention_data"):
+        generator.generate(prompts)
+    with pytest.raises(ValueError, match=r"input 1 must be floats \[length, 16\]"):
+        generator.generate([features[0], tiny.normal(3, 8)])

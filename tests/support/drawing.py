@@ -4,8 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from decodax.decoding.sampling.draw import draw
-from decodax.decoding.settings import Filters
+from decodax.decoding.sampling.draw import Filters, draw
 
 COUNT = 4000
 

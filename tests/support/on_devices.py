@@ -6,15 +6,16 @@ import re
 import sys
 import tempfile
 
+import foreign
 import jax
 import numpy as np
 import tiny
 from jax.sharding import NamedSharding, PartitionSpec
 
 import decodax
-from decodax.layers.models.whole import decoder_of
-from decodax.runtime.engine import scheduler, slots
+from decodax.runtime.engine import lane, scheduler
 from decodax.runtime.engine.devices import replicas
+from decodax.runtime.models.stacks import as_model
 
 INPUTS = [tiny.ids(1 + index, seed=index).tolist() for index in range(13)]
 SEARCH = decodax.BeamSearch(num_beams=3, max_new_tokens=30, min_new_tokens=30)
@@ -26,13 +27,13 @@ def evaluator(inputs=INPUTS, **options):
 
 def record_steps():
     """Collects every compiled step from here on."""
-    steps, start = [], slots.Slots.__init__
+    steps, start = [], lane.Lane.__init__
 
-    def spy(self, *arguments):
-        start(self, *arguments)
+    def spy(self, *arguments, **options):
+        start(self, *arguments, **options)
         steps.append((self._advance.as_text(), self._state.cache.layers[0]["attention"].generated.keys.sharding))
 
-    slots.Slots.__init__ = spy
+    lane.Lane.__init__ = spy
     return steps
 
 
@@ -63,15 +64,31 @@ def one_process():
         loaded = decodax.load(folder, mesh=mesh)
     weight = loaded.model.decoder.blocks[0].attention.qkv.weight.get_value()
     assert weight.sharding.shard_shape(weight.shape) == (len(weight) // 2, 16)
-    views = [decoder_of(one.model).blocks[0].attention.qkv.weight.get_value() for one in replicas(loaded.model, None)]
+    views = [
+        one.model.whole().module.decoder.blocks[0].attention.qkv.weight.get_value()
+        for one in replicas(as_model(loaded.model), None)
+    ]
     assert buffers(*views) == buffers(weight)
     found = loaded.score(INPUTS, INPUTS)
     np.testing.assert_allclose([one[0].score for one in found], [one[0].score for one in scores], rtol=1e-5)
 
     # Split over the data axis, as fully sharded training leaves them.
     spread = jax.device_put(model, NamedSharding(mesh, PartitionSpec("data")))
-    assert buffers(*jax.tree.leaves([one.model for one in replicas(spread, mesh)])) == buffers(*jax.tree.leaves(spread))
+    assert buffers(*jax.tree.leaves([one.model for one in replicas(as_model(spread), mesh)])) == buffers(
+        *jax.tree.leaves(spread)
+    )
     assert evaluator()(spread).hypotheses == expected.hypotheses
+
+
+def other_models():
+    """A user's functions, an ensemble with ours, and a constraint on the host."""
+    mesh = jax.make_mesh((2, 2), ("data", "model"))
+    fused = decodax.Ensemble([tiny.model(), foreign.recurrent().model], [1.0, 0.5])
+    options = {"num_beams": 2, "max_new_tokens": 5, "eos_token_id": 1, "constraint": decodax.Regex("(w1[0-9] ?)+")}
+    expected, found = (
+        decodax.Generator(fused, tiny.tokenizer(), mesh=one).generate(INPUTS[:4], **options) for one in (None, mesh)
+    )
+    assert [ranked[0].tokens for ranked in found] == [ranked[0].tokens for ranked in expected]
 
 
 def buffers(*arrays):
@@ -92,4 +109,8 @@ def two_processes(address, index):
 
 
 if __name__ == "__main__":
-    two_processes(sys.argv[1], int(sys.argv[2])) if sys.argv[1:] else one_process()
+    if sys.argv[1:]:
+        two_processes(sys.argv[1], int(sys.argv[2]))
+    else:
+        one_process()
+        other_models()

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 
@@ -29,3 +30,23 @@ class RunningMean(nnx.Module):
 
 
 decodax.build_layer.register(RunningMeanConfig, RunningMean)
+
+
+@decodax.register
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class NoisyConfig(decodax.Config):
+    pass
+
+
+class Noisy(nnx.Module):
+    """Its dropout acts unless the module is in evaluation mode."""
+
+    def __init__(self, config, site):
+        self.dropout = nnx.Dropout(0.5)
+
+    def __call__(self, x, state, context):
+        key = jax.random.key(0) if context.dropout_key is None else context.dropout_key
+        return self.dropout(x, rngs=key), state
+
+
+decodax.build_layer.register(NoisyConfig, Noisy)

@@ -7,6 +7,7 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 
 import decodax
 
@@ -34,7 +35,8 @@ def strategy(config, key=None, **options):
         return functools.partial(
             decodax.sample, config=config, key=jax.random.key(0) if key is None else key, **options
         )
-    run = decodax.beam_search if isinstance(first, decodax.BeamSearch) else decodax.greedy_search
+    runs = {decodax.BeamSearch: decodax.beam_search, decodax.Greedy: decodax.greedy_search}
+    run = runs.get(type(first)) or functools.partial(decodax.search, key=key)
     return functools.partial(run, config=config, **options)
 
 
@@ -54,6 +56,19 @@ def search(table, config, prefixes=([0],), loop="lax", key=None, tokenizer=None)
     tables = jnp.asarray(np.broadcast_to(table, (len(prefixes), *table.shape[-3:])))
     arguments = tables, *decodax.pad_prefixes(prefixes), config, key, tokenizer
     return jax.device_get(_compiled(*arguments) if loop == "lax" else _search(*arguments, loop))
+
+
+class Table(struct.PyTreeNode):
+    log_probs: jax.Array
+
+    def extend_step(self, step, token_ids):
+        return step + 1, self.log_probs[step, token_ids]
+
+
+def searched(table, config, **options):
+    """With the table as an argument, constraints of like sizes share a program."""
+    step = decodax.make_tokens_to_scores(Table(jax.device_put(table)))
+    return jax.device_get(decodax.search(step, np.int32(0), [[0]], config=config, **options))
 
 
 def sequences(hyps, row=0):

@@ -90,3 +90,54 @@ def tokenizer(closing=False):
     if closing:
         made.post_processor = tokenizers.processors.TemplateProcessing(single="$A </s>", special_tokens=[("</s>", 1)])
     return made
+
+
+SENTENCES = ["the cat sat on the mat", "the cats said that it isn't 2027 .", "Das Haus ist wunderbar."]
+
+
+@functools.cache
+def pieces():
+    """transformers' Llama tokenizer, over a few pieces and byte fallback."""
+    import transformers
+
+    merges = [("▁", "t"), ("h", "e"), ("▁t", "he"), ("▁", "c"), ("▁c", "a"), ("▁ca", "t"), ("▁", "s"), ("a", "t")]
+    names = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁thecas", *map("".join, merges)]
+    return transformers.LlamaTokenizer({name: index for index, name in enumerate(names)}, merges, add_bos_token=True)
+
+
+@functools.cache
+def metaspace():
+    """transformers' T5 tokenizer, which cleans up spaces, over a few words and letters."""
+    import transformers
+
+    words = sorted({f"▁{word}" for text in SENTENCES for word in text.split()})
+    letters = sorted({*"".join(SENTENCES).replace(" ", "▁"), *"JNv!"})
+    vocabulary = [(name, -1.0) for name in ("<pad>", "</s>", "<unk>", *words, *letters)]
+    return transformers.T5Tokenizer(vocabulary, extra_ids=2, clean_up_tokenization_spaces=True, model_max_length=12)
+
+
+@functools.cache
+def byte_level():
+    """transformers' GPT-2 tokenizer, with a few merges."""
+    import transformers
+
+    merges = [("Ġ", "t"), ("h", "e"), ("Ġt", "he"), ("Ġ", "c"), ("Ġc", "a"), ("Ġca", "t"), ("Ġ", "s"), ("t", "he")]
+    names = ["<|endoftext|>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
+    return transformers.GPT2Tokenizer({name: index for index, name in enumerate(names)}, merges)
+
+
+WIDE_DECODER = DECODER.override(vocab_size=288, num_layers=1)
+WIDE_SEQ2SEQ = SEQ2SEQ.override({"encoder.vocab_size": 288, "encoder.num_layers": 1, "decoder.vocab_size": 288})
+
+
+def _follow_script(scores, context):
+    wanted = jax.numpy.take_along_axis(context.settings.bias_token_ids, context.step[:, None], axis=1, mode="clip")
+    return scores + 1000 * (np.arange(scores.shape[1])[None] == wanted)
+
+
+_SCRIPT = decodax.stateless(_follow_script)
+
+
+def forcing(tokens):
+    """Options under which any model generates these tokens. They travel as biases of 0, so one program serves all."""
+    return {"max_new_tokens": len(tokens), "logit_bias": [(token, 0.0) for token in tokens], "processors": [_SCRIPT]}

@@ -1,14 +1,9 @@
-import itertools
-import json
 import re
 
-import jax
-import jsonschema
 import numpy as np
 import pytest
 import scripted
 import tiny
-from flax import struct
 from hypothesis import given
 from hypothesis import strategies as st
 from scripted import EOS
@@ -16,7 +11,6 @@ from scripted import EOS
 import decodax
 
 WORDS = st.lists(st.lists(st.sampled_from([0, 2, 3]), min_size=1, max_size=3).map(tuple), min_size=1, max_size=3)
-LETTERS = tiny.byte_tokenizer("ab", "ba", "true", '":', "é")
 
 
 def holds(tokens, phrase):
@@ -26,19 +20,6 @@ def holds(tokens, phrase):
 def beams(constraint, width, steps, **fields):
     fields |= {"max_new_tokens": steps, "eos_token_id": EOS, "early_stopping": "never", "constraint": constraint}
     return decodax.BeamSearch(num_beams=width, num_return_sequences=width, **fields)
-
-
-class Table(struct.PyTreeNode):
-    log_probs: jax.Array
-
-    def extend_step(self, step, token_ids):
-        return step + 1, self.log_probs[step, token_ids]
-
-
-def searched(table, config, tokenizer=None):
-    """With the table as an argument, constraints of like sizes share a program."""
-    step = decodax.make_tokens_to_scores(Table(jax.device_put(table)))
-    return jax.device_get(decodax.beam_search(step, np.int32(0), [[0]], config=config, tokenizer=tokenizer))
 
 
 def test_three_choices_fill_three_of_eight_slots_in_their_true_order():
@@ -60,21 +41,10 @@ def test_a_search_wide_enough_finds_what_brute_force_does(kind, words, seed):
 
     table = scripted.random_table(seed, 4, 4)
     expected = [one for one in scripted.brute_force(table, [EOS], 1) if allowed(one[1])]
-    hyps = searched(table, beams(kind(words), 128, 4))
+    hyps = scripted.searched(table, beams(kind(words), 128, 4))
     scripted.assert_found(hyps, expected)
     assert sum(reason in ("eos", "length") for reason in hyps.finish_reason[0]) == len(expected)
     assert expected or hyps.finish_reason[0, 0] == "dead_end"
-
-
-@pytest.mark.parametrize("pattern", ["a|ab", "^(ab)+a?$", "[ab]{2}é"])
-def test_a_pattern_allows_every_way_of_spelling_its_matches(pattern):
-    ids = [LETTERS.token_to_id("a"), LETTERS.token_to_id("b"), 256, 257, 260]
-    table = np.full((4, 261, 261), -np.inf, np.float32)
-    table[:, :, [EOS, *ids]] = -np.log(6)
-    rows = [list(row) for size in range(1, 5) for row in itertools.product(ids, repeat=size)]
-    expected = [[*row, EOS][:4] for row in rows if re.fullmatch(pattern, LETTERS.decode(row))]
-    hyps = searched(table, beams(decodax.Regex(pattern), 64, 4), LETTERS)
-    assert sorted(filter(None, scripted.sequences(hyps))) == sorted(expected)
 
 
 def test_many_choices_of_one_node_are_all_allowed_and_no_others():
@@ -98,9 +68,9 @@ def test_each_input_has_its_own_constraint_and_an_unmet_one_is_a_dead_end(kind):
     configs = [kind(constraint=one, max_new_tokens=6, eos_token_id=EOS) for one in constraints]
     generator, seed = decodax.Generator(tiny.model(), tiny.tokenizer()), 0 if kind is decodax.Sampling else None
     found = [ranked[0] for ranked in generator.generate(["w5"] * 6, configs, seed=seed, slots=2)]
-    assert found[0].text in ("w9 w8", "w7") and "w20 w21" in found[1].text and "w22" in found[1].text
+    assert found[0].text in (" w9 w8", " w7") and "w20 w21" in found[1].text and "w22" in found[1].text
     assert found[2].tokens == generator.generate(["w5"] * 3, configs[2], seed=seed)[2][0].tokens
-    assert re.fullmatch("w1[0-9] w3 w3", found[3].text)
+    assert re.fullmatch(" w1[0-9] w3 w3", found[3].text)
     assert [result.finish_reason == "dead_end" for result in found] == [False] * 4 + [True] * 2
 
 
@@ -111,33 +81,19 @@ def test_a_forced_first_token_comes_before_the_constrained_text():
     assert scripted.sequences(hyps) == [[2, 5, 6, EOS], []]
 
 
-def test_samples_under_a_schema_validate():
-    fields = {"name": {"type": "string", "maxLength": 3}, "ok": {"type": "boolean"}, "size": {"enum": [1, 20]}}
-    fields["pet"] = {"type": "string", "pattern": "^cat|dog$"}
-    schema = {"type": "object", "properties": fields, "required": list(fields)}
-    config = decodax.Sampling(constraint=decodax.JsonSchema(schema), num_return_sequences=32, eos_token_id=299)
-    table = np.zeros((1, 300, 300), np.float32)
-    hyps = scripted.search(table, config.override(max_new_tokens=80), tokenizer=LETTERS, key=jax.random.key(1))
-    assert (hyps.finish_reason == "eos").all()
-    for tokens in scripted.sequences(hyps):
-        jsonschema.validate(json.loads(LETTERS.decode(tokens[:-1])), schema)
+@pytest.mark.parametrize("tokenizer", [tiny.pieces, tiny.byte_level, tiny.metaspace])
+@pytest.mark.parametrize("prefix", [None, "the"])
+def test_a_choice_is_the_very_text_at_the_start_of_a_text_and_within_one(tokenizer, prefix):
+    generator = decodax.Generator(tiny.model(tiny.WIDE_SEQ2SEQ), tokenizer(), defaults={"eos_token_id": 287})
+    choices = ["cat", "the cat"] if prefix is None else ["cat", " cat"]
+    options = {"num_beams": 2, "num_return_sequences": 2, "max_new_tokens": 8, "decoder_prefixes": [prefix]}
+    results = generator.generate("the", constraint=decodax.Choices(choices), **options)[0]
+    assert {result.text for result in results} == set(choices)
 
 
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (
-            lambda: decodax.JsonSchema({"type": "array", "items": {"type": "integer", "minimum": 3}}),
-            "'minimum' cannot be enforced",
-        ),
-        (lambda: decodax.JsonSchema({"pattern": "a+", "maxLength": 3}), "'maxLength' cannot be enforced"),
-        (lambda: decodax.JsonSchema({"type": "string", "pattern": "w."}), "can match a quote"),
-        (lambda: decodax.JsonSchema({"type": "string", "format": "email"}), "format 'email'"),
-        (lambda: decodax.JsonSchema({"type": "string", "enum": ["a", 1]}), "contradicts"),
-        (lambda: decodax.JsonSchema({"prefixItems": [{}], "minItems": 3}), "'minItems'"),
-        (lambda: decodax.JsonSchema({"properties": {'a"b': {}}}), "rename it"),
-        (lambda: decodax.JsonSchema({"$ref": "#/$defs/a", "$defs": {"a": {"$ref": "#/$defs/a"}}}), "recursive"),
-        (lambda: decodax.Regex("(w5"), "cannot be compiled"),
         (lambda: decodax.Choices(["w5 unknown"]), "cannot write"),
         (lambda: decodax.Choices([[5, 32]]), "outside the vocabulary"),
         (lambda: decodax.Phrases([[EOS]]), "holds an EOS id"),

@@ -6,8 +6,8 @@ from own_layer import RunningMeanConfig
 
 import decodax
 from decodax.decoding import loop
-from decodax.decoding.drafting import lookup
-from decodax.decoding.plan import split
+from decodax.decoding.drafting.lookup import PromptLookup
+from decodax.decoding.planning import make_plan
 
 PROMPTS = [[5, 6, 7, 5, 6], [9], tiny.ids(14).tolist()]
 
@@ -15,7 +15,7 @@ PROMPTS = [[5, 6, 7, 5, 6], [9], tiny.ids(14).tolist()]
 def test_a_draft_follows_the_longest_earlier_match():
     tokens = np.array([[2, 8, 8, 1, 2, 3, 4, 1, 2, 0], [5, 6, 7, 5, 0, 0, 0, 0, 0, 0]])
     context = decodax.Context(tokens, np.array([9, 4]), np.zeros(2, int), None, None)
-    assert lookup.drafts(context, 2, 3).tolist() == [[3, 4], [6, 7]]
+    assert PromptLookup(count=2, longest=3).propose(context).tolist() == [[3, 4], [6, 7]]
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,7 @@ def test_drafts_change_no_token_so_samples_keep_their_distribution(config, optio
 
 def test_right_drafts_are_all_taken_in_one_pass():
     model, prefix, lengths = tiny.model(), np.full((1, 9), 7), np.array([9])
-    plan, settings = split([decodax.Greedy(max_new_tokens=8, logit_bias={7: 99}, prompt_lookup_num_tokens=3)])
+    plan, settings = make_plan([decodax.Greedy(max_new_tokens=8, logit_bias={7: 99}, prompt_lookup_num_tokens=3)])
     cache = model.prefill_states(prefix, lengths=lengths - 1, max_sequence_length=32)
     state = loop.init(plan, cache, prefix, lengths, settings, settings.limit(lengths))
     state = jax.jit(loop.step)(plan, decodax.make_tokens_to_scores(model), state)

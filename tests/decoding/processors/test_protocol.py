@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from scripted import EOS, A, B
 
 import decodax
-from decodax.decoding.plan import split
-from decodax.decoding.processors.builtin import processor_of
+from decodax.decoding.planning import make_plan
+from decodax.decoding.processors.builtin import stages_of
 
 SCORES = tiny.normal(5)
 
@@ -65,7 +65,7 @@ tokens = st.sampled_from([0, 0, 2, 3])
 
 @jax.jit(static_argnums=0)
 def processed(plan, context):
-    processor = processor_of(plan)
+    processor = stages_of(plan)
     return processor.update(jnp.tile(SCORES, (4, 1)), processor.init(context), context)[0]
 
 
@@ -76,7 +76,7 @@ def processed(plan, context):
     )
 )
 def test_each_option_follows_its_definition_and_never_sees_padding(fields, rule, rows):
-    plan, settings = split([decodax.Greedy(max_new_tokens=3, eos_token_id=EOS, **fields)] * 4)
+    plan, settings = make_plan([decodax.Greedy(max_new_tokens=3, eos_token_id=EOS, **fields)] * 4)
     history, _ = decodax.pad_prefixes([prefix + new for prefix, new in rows], width=10, pad_id=EOS)
     prefix_length, step = np.array([[len(part) for part in row] for row in rows]).T
     found = processed(plan, decodax.Context(history, prefix_length, step, np.ones(4, bool), settings))

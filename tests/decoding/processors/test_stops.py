@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from scripted import EOS, A, B
 
 import decodax
-from decodax.decoding.processors.stops import stop_strings, token_bytes
+from decodax.decoding.processors.stops import stop_strings
+from decodax.decoding.vocabulary import vocabulary_of
 
 WORDS = ("ab", "ba", "aab", "béa")
 TOKENIZER = tiny.byte_tokenizer(*WORDS)
@@ -25,7 +26,7 @@ SPELLINGS |= {256 + index: word.encode() for index, word in enumerate(WORDS)}
     prefix_length=st.integers(1, 6),
 )
 def test_a_token_stops_exactly_when_a_string_ends_inside_it(strings, tokens, prefix_length):
-    rule, options = stop_strings(tuple(strings), TOKENIZER, 0), np.array([list(SPELLINGS)])
+    rule, options = stop_strings(tuple(strings), vocabulary_of(TOKENIZER)), np.array([list(SPELLINGS)])
     context = decodax.Context(np.array([tokens]), np.array([prefix_length]), np.array([0]), None, None)
     state = rule.init(context)
     for length in range(prefix_length, 7):
@@ -42,7 +43,7 @@ def test_sentencepiece_tokens_spell_their_spaces_and_bytes():
     steps = tokenizers.decoders
     made.decoder = steps.Sequence([steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1)])
     made.add_special_tokens(["</s>"])
-    assert token_bytes(made) == [b" a", b"a", b" ", b"\n", b"\xc3", "é".encode(), b"</s>"]
+    assert vocabulary_of(made).spellings == [b" a", b"a", b" ", b"\n", b"\xc3", "é".encode(), b"</s>"]
 
 
 @pytest.mark.parametrize("kind", [decodax.Greedy, decodax.Sampling, decodax.BeamSearch])

@@ -1,8 +1,7 @@
-import dataclasses
-
 import jax
 import numpy as np
 import optax
+import own_layer
 import pytest
 import sacrebleu
 import tiny
@@ -22,7 +21,7 @@ def outputs(model, tokenizer):
 def test_every_example_is_decoded_once_and_whole_and_the_cut_ones_are_counted(config):
     model, tokenizer = tiny.model(config), tiny.tokenizer()
     alone = outputs(model, tokenizer)
-    texts = [result.text.removesuffix("w4").strip() for result in alone]
+    texts = [result.text.removesuffix(" w4") for result in alone]
     references = texts[:7] + SOURCES[7:]
 
     def words(hypotheses, references):
@@ -39,25 +38,8 @@ def test_every_example_is_decoded_once_and_whole_and_the_cut_ones_are_counted(co
     assert "tok:13a" in result.signatures["bleu"]
 
 
-@decodax.register
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Noisy(decodax.Config):
-    pass
-
-
-class NoisyLayer(nnx.Module):
-    def __init__(self, config, site):
-        self.dropout = nnx.Dropout(0.5)
-
-    def __call__(self, x, state, context):
-        return self.dropout(x, rngs=context.dropout_key), state
-
-
-decodax.build_layer.register(Noisy, NoisyLayer)
-
-
 def test_evaluation_follows_training_without_compiling_or_harming_it(caplog):
-    model = decodax.build(tiny.DECODER.override({"block.feed_forward": Noisy(), "block.dropout": 0.5}))
+    model = decodax.build(tiny.DECODER.override({"block.feed_forward": own_layer.NoisyConfig(), "block.dropout": 0.5}))
     optimizer = nnx.Optimizer(model, optax.adam(0.3), wrt=nnx.Param)
     evaluate = decodax.Evaluator(tiny.tokenizer(), SOURCES, SOURCES, SEARCH)
 
@@ -106,3 +88,15 @@ def test_ids_and_several_references_need_no_tokenizer():
 def test_a_mistake_is_named(arguments, metrics, message):
     with pytest.raises(ValueError, match=message):
         decodax.Evaluator(tiny.tokenizer(), *arguments, metrics=metrics, max_new_tokens=2)(tiny.model())
+
+
+@pytest.mark.parametrize("options", [{}, {"skip_special_tokens": False}])
+def test_words_in_the_wrong_gap_do_not_match(options):
+    tokenizer = tiny.tokenizer(closing=True)
+    tokenizer.add_special_tokens(["w30", "w31"])
+    answer = [30, 5, 31, 6, 1]
+    evaluate = decodax.Evaluator(
+        tokenizer, ["w7"] * 2, [answer, [30, 5, 6, 31, 1]], metrics="exact_match", **tiny.forcing(answer), **options
+    )
+    found = evaluate(tiny.model(tiny.SEQ2SEQ))
+    assert (found["exact_match"], found.hypotheses[0]) == (50, "w30 w5 w31 w6")
