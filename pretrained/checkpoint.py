@@ -24,6 +24,8 @@ from .t5 import T5
 
 FAMILIES = {family.model_type: family for family in (T5, BART, GPT2, LLAMA, MISTRAL, QWEN2, QWEN3)}
 _START = "decoder_start_token_id"
+# The generation settings that an old config.json holds. Its output_attentions is about the model's forward pass.
+_SETTINGS_IN_CONFIG = options.KNOWN - {"output_attentions"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -83,7 +85,7 @@ def _read_defaults(source: files.Files, layout: _Layout) -> defaults.Defaults:
     if document is not None:
         return defaults.from_document(document, str(source.folder / files.GENERATION_CONFIG))
     token_ids = layout.family.token_ids if layout.family else {}
-    settings = {name: value for name, value in layout.fields.items() if name in options.KNOWN}
+    settings = {name: value for name, value in layout.fields.items() if name in _SETTINGS_IN_CONFIG}
     return defaults.from_document({**token_ids, **settings}, str(source.folder / files.CONFIG))
 
 
@@ -142,7 +144,7 @@ def _choose_layout(checkpoint: Checkpoint, settings: dict[str, Any]) -> _Layout:
             continue
         if family.model_type == source_type and family.read(source) == config:
             # Generation settings now live in their own file.
-            moved = (options.KNOWN - fields.keys()) | {"torch_dtype"}
+            moved = (_SETTINGS_IN_CONFIG - fields.keys()) | {"torch_dtype"}
             fields = {name: value for name, value in source.items() if name not in moved}
         token_ids = {name: settings.get(name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
         # int8 matrices are saved as the floats that they stand for, which are their scale's.

@@ -57,12 +57,9 @@ def test_a_model_that_no_family_expresses_opens_again_whole(config, tmp_path):
     )
     generator.save(tmp_path)
     loaded = decodax.load(tmp_path)
-    assert (loaded.model.config, loaded.defaults, loaded.tokenizer_config) == (
-        config,
-        generator.defaults,
-        generator.tokenizer_config,
-    )
-    assert loaded.tokenizer.encode("w5").ids == [5]
+    assert (loaded.model.config, loaded.defaults) == (config, generator.defaults)
+    assert (loaded.tokenizer.chat_template, loaded.tokenizer_config) == ("w3", {})
+    assert loaded.tokenizer.encode("w5") == [5]
     assert_same_weights(loaded.model, generator.model)
 
 
@@ -156,9 +153,10 @@ def test_a_missing_folder_is_named(tmp_path):
 
 
 def test_old_configs_hold_the_generation_defaults_and_may_start_with_a_byte_order_mark(tmp_path):
-    (saved(tmp_path, num_beams=3, eos_token_id=5) / "generation_config.json").unlink()
+    (saved(tmp_path, num_beams=3, eos_token_id=5, output_attentions=True) / "generation_config.json").unlink()
     (tmp_path / "config.json").write_text((tmp_path / "config.json").read_text(), encoding="utf-8-sig")
     assert decodax.load(tmp_path).defaults.items() >= {"num_beams": 3, "eos_token_id": 5}.items()
+    assert "output_attentions" not in decodax.load(tmp_path).defaults
 
 
 def test_an_unsupported_generation_default_is_named(tmp_path):

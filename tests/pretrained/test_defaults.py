@@ -62,9 +62,9 @@ def test_a_default_that_would_not_open_again_is_refused_before_anything_is_writt
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("unused", [{"chat_format": "chatml"}, {"attn_implementation": "sdpa", "mine": {"a": [1]}}])
+@pytest.mark.parametrize("unused", [{"_from_model_config": True}, {"system_prompt": "hi", "mine": {"a": [1]}}])
 def test_keys_that_nothing_acts_on_stay_out_of_the_defaults_and_are_written_back(unused, tmp_path):
-    used = {"max_new_tokens": 2, "use_cache": True}
+    used = {"max_new_tokens": 2, "use_cache": True, "chat_format": "chatml", "attn_implementation": "sdpa"}
     save(tmp_path / "source", {})
     (tmp_path / "source/generation_config.json").write_text(json.dumps(used | unused))
     generator = decodax.load(tmp_path / "source")
