@@ -126,7 +126,7 @@ def publish(
     folder.parent.mkdir(parents=True, exist_ok=True)
     with _scratch_in(folder if folder.exists() else folder.parent) as scratch:
         staged = scratch / _STAGED
-        is_swapping = False
+        is_only_copy = False
         try:
             staged.mkdir()
             write(staged)
@@ -134,12 +134,15 @@ def publish(
                 _flush(path)
             if not _rename_if_new(staged, folder):
                 with _locked(folder):
-                    is_swapping = True
-                    _swap(staged, folder, key, replaced)
+                    try:
+                        _swap(staged, folder, key, replaced)
+                    finally:
+                        is_only_copy = not (folder / key).exists()
         finally:
-            is_only_copy = is_swapping and not (folder / key).exists()
             if not is_only_copy:
-                shutil.rmtree(scratch, ignore_errors=True)
+                # Once its lock file is gone, another save would take the scratch folder for abandoned.
+                with _locked(scratch.parent):
+                    shutil.rmtree(scratch, ignore_errors=True)
     # NFS keeps a removed file's name, and so its folder, until the file is closed.
     with contextlib.suppress(OSError):
         scratch.rmdir()
