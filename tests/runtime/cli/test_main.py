@@ -12,7 +12,6 @@ import tiny
 import decodax
 from decodax.runtime.cli import loading, output
 from decodax.runtime.cli import main as cli
-from decodax.runtime.text import inputs
 from decodax.runtime.text.limits import LONGEST_TEXT
 
 TEXTS = ["w5 w6", "w7"]
@@ -117,7 +116,7 @@ def test_windows_change_no_sample_and_a_bad_line_leaves_the_earlier_outputs(run,
     (tmp_path / "in.txt").write_text("w5\n\nw5\nw5\nw5\n")
     flags = [f"--input={tmp_path}/in.txt", "--do_sample", "--seed=1"]
     whole = run(*flags)[1]
-    monkeypatch.setattr(inputs, "WINDOW", 3)
+    monkeypatch.setattr("decodax.runtime.generator.READ_AHEAD", 3)
     (tmp_path / "in.txt").write_text("w5\n\nw5\nw5\nw5\n\n" + "w5 " * 17)
     status, out, err = run(*flags)
     assert (status, out) == (2, whole) and len(set(whole.splitlines())) > 2
@@ -180,14 +179,14 @@ def test_evaluate_prints_metrics_and_writes_hypotheses_and_settings(run, tmp_pat
 
 def test_constraints_and_pictures_are_reachable(run, tmp_path):
     (tmp_path / "choices.txt").write_text("w9 w8\n")
-    assert run("w5", f"--choices={tmp_path}/choices.txt", "--eos_token_id=1")[1] == "w9 w8\n"
+    assert run("w5", f"--choices={tmp_path}/choices.txt", "--eos_token_id=1")[1] == " w9 w8\n"
     assert "w20" in run("w5", "--phrases=w20", "--num_beams=2", "--rule=ctranslate2")[1]
     assert run("w5", "--num_beams=2", f"--output={tmp_path}/tree.png", command="inspect")[0] == 0
     assert (tmp_path / "tree.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_a_missing_extra_is_named_with_its_install_command(run, monkeypatch):
-    monkeypatch.setitem(sys.modules, "outlines_core", None)
+    monkeypatch.setitem(sys.modules, "llguidance", None)
     assert "pip install 'decodax[constraints]'" in run("w5", "--regex=w7", "--eos_token_id=1")[2]
 
 
