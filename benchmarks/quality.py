@@ -30,7 +30,8 @@ def main() -> None:
         engine, dtype = run.split(":")
         setting = {} if engine == "decodax" else {"streams": 2, "batch_size": 64, "mkl": False}
         outputs = engines.LOADERS[engine](workload.model, workload.options, dtype=dtype, **setting)(rows)
-        first, bleu = first or outputs, sacrebleu.corpus_bleu(tokenizer.decode_batch(outputs), [references]).score
+        first = first or outputs
+        bleu = sacrebleu.corpus_bleu(tokenizer.batch_decode(outputs, skip_special_tokens=True), [references]).score
         equal = sum(ours == theirs for ours, theirs in zip(first, outputs, strict=True))
         print(f"| {engine} | {dtype} | {bleu:.2f} | {equal}/{len(rows)} |", flush=True)
 

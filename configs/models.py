@@ -14,7 +14,7 @@ class StackConfig(Config):
     """What encoders and decoders share.
 
     Attributes:
-        layer_masks: Self-attention masks, repeated in turn over the layers.
+        layer_masks: "StackConfig"-attention masks, repeated in turn over the layers.
         max_positions: The longest sequence. None has no limit.
         output_dropout: Acts after the final norm.
     """

@@ -1,10 +1,10 @@
 """How any pytree cache follows a search.
 
-Leaves lead with the batch, and are tiled and gathered; scalars pass through. A node takes over with `CacheNode`'s methods.
+Leaves lead with the batch, and are tiled and gathered; scalars pass through. A `CacheNode` does it itself.
 """
 
 from collections.abc import Callable
-from typing import Any, Protocol, Self
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -14,15 +14,15 @@ from jaxtyping import Array, ArrayLike, Int
 class CacheNode(Protocol):
     """What search may ask of a node in a cache. `fork` and `follow` come together, and each other one is optional."""
 
-    def fork(self, num_beams: int, steps: int) -> Self:
+    def fork(self, num_beams: int, steps: int) -> "CacheNode":
         """Itself, ready for `num_beams` rows an input and at most `steps` steps."""
         ...
 
-    def follow(self, parents: Int[Array, "batch beams"]) -> Self:
+    def follow(self, parents: Int[Array, "batch beams"]) -> "CacheNode":
         """Itself, with each beam continuing from its parent."""
         ...
 
-    def split(self, count: int, steps: int) -> Self:
+    def split(self, count: int, steps: int) -> "CacheNode":
         """In place of `fork`, for rows that never change parent and so are never followed."""
         ...
 
@@ -30,7 +30,7 @@ class CacheNode(Protocol):
         """How many of the wanted steps each row can take, if it holds `held` tokens as the search expects."""
         ...
 
-    def rewind(self, count: Int[Array, " rows"]) -> Self:
+    def rewind(self, count: Int[Array, " rows"]) -> "CacheNode":
         """Asked of the whole cache: itself without each row's last `count` tokens."""
         ...
 
@@ -49,7 +49,7 @@ def _has_room(node: Any) -> bool:
     return callable(getattr(type(node), "room", None))
 
 
-def _map(cache: Any, rows: int, of_node: Callable[[CacheNode], Any], of_leaf: Callable[[Any], Any]) -> Any:
+def _map(cache: Any, rows: int, of_node: Callable[[Any], Any], of_leaf: Callable[[Any], Any]) -> Any:
     def one(path: Any, node: Any) -> Any:
         if forks(node):
             return of_node(node)
@@ -69,7 +69,7 @@ def _map(cache: Any, rows: int, of_node: Callable[[CacheNode], Any], of_leaf: Ca
 def fork(cache: Any, batch: int, num_beams: int, steps: int, apart: bool = False) -> Any:
     """Gives each input `num_beams` rows, for `steps` steps at most. Rows that stay `apart` never change parent."""
 
-    def of_node(node: CacheNode) -> CacheNode:
+    def of_node(node: Any) -> Any:
         return node.split(num_beams, steps) if apart and hasattr(node, "split") else node.fork(num_beams, steps)
 
     return _map(cache, batch, of_node, lambda leaf: jnp.repeat(leaf, num_beams, axis=0))

@@ -126,7 +126,7 @@ def _observed(plan: Plan, context: Context, choice: Choice) -> dict[str, Any]:
 
 
 def _shadowing(choice: Choice) -> Move:
-    """The moves, with unused rows copying the best one: they then hold no cache of their own, nor feed a banned token."""
+    """The moves, with unused rows copying the best one, so that they hold no cache and feed no banned token."""
     own = jnp.arange(choice.sums.shape[1])[None]
     return pick(choice.move, jnp.where(choice.sums > -jnp.inf, own, choice.sums.argmax(axis=1)[:, None]))
 

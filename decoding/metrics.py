@@ -72,7 +72,7 @@ def measure(log_probs: Float[Array, "rows vocab"], logits: Float[Array, "rows la
     )
 
 
-def _by_position(weights: Float[Array, "heads slots"], positions: Int[Array, " slots"], width: int) -> Array:
+def _by_position(weights: Float[Array, "heads keys"], positions: Int[Array, " keys"], width: int) -> Array:
     return jnp.zeros((len(weights), width)).at[:, positions].add(weights, mode="drop")
 
 
@@ -81,7 +81,7 @@ def attention_weights(extras: Any, width: int) -> tuple[Array | None, Array | No
     own = shown(extras, "attention_logits")
     cross = shown(extras, "cross_attention_logits")
     if own is None and cross is None:
-        raise ValueError("output_attentions needs a model that shows its attention, as a third value of its step")
+        raise ValueError("output_attentions needs a model that shows its attention, as {'attention_logits': ...} third")
     own, cross = jax.tree.map(lambda logits: jnp.exp(_log_softmax(logits)), (own, cross))
     if own is not None and (positions := shown(extras, "attention_positions")) is not None:
         own = jax.vmap(jax.vmap(lambda weights, at: _by_position(weights, at, width)))(own, positions)

@@ -1,7 +1,7 @@
 """The model protocol: all that the runtime knows of a model."""
 
 import dataclasses
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from flax import struct
 from jaxtyping import Array, ArrayLike, Float, Int
@@ -61,6 +61,7 @@ class Source(struct.PyTreeNode):
     biases: Float[ArrayLike, "batch heads target width"] | None = None
 
 
+@runtime_checkable
 class Model(Protocol):
     """A pytree whose arrays are its weights. Every leaf of its cache leads with the inputs, or with their beams."""
 

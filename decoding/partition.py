@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import jax
 import numpy as np
@@ -41,7 +41,7 @@ class Partitioned(struct.PyTreeNode):
     skeleton: _Skeleton = struct.field(pytree_node=False)
 
     @classmethod
-    def of(cls, tree: Any) -> Self:
+    def of(cls, tree: Any) -> "Partitioned":
         leaves, structure = jax.tree.flatten(tree)
         others = tuple(None if is_array(leaf) else leaf for leaf in leaves)
         return cls([leaf for leaf in leaves if is_array(leaf)], _Skeleton(structure, others))

@@ -1,7 +1,7 @@
 """`tokens_to_scores`: all that search knows of a model."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from flax import struct
 from jaxtyping import Array, Float, Int
@@ -13,6 +13,7 @@ from .model import ModelSpec
 TokensToScores = Callable[[Array, Any], tuple[Any, ...]]
 
 
+@runtime_checkable
 class Steppable(Protocol):
     def extend_step(self, states: Any, token_ids: Any, /) -> tuple[Any, Float[Array, "rows length vocab"]]: ...
 

@@ -1,7 +1,7 @@
 """Each row's numbers. They are arrays, so changing them compiles nothing."""
 
 import functools
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -55,7 +55,7 @@ class Settings(struct.PyTreeNode):
         # NumPy arrays stay on the host.
         return (self.max_length - prefix_lengths).clip(max=self.max_new_tokens)
 
-    def with_key(self, key: Any, first: int = 0) -> Self:
+    def with_key(self, key: Any, first: int = 0) -> "Settings":
         """Takes a JAX key for each row, or one from which each derives its own by its index, counted from `first`."""
         rows = len(self.max_length)
         data = _key_data(key, rows)

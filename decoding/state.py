@@ -1,6 +1,6 @@
 """The one state of a search. Every leaf leads with the inputs or their beams, so no row depends on its batch."""
 
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -30,11 +30,11 @@ class Finished(struct.PyTreeNode):
     reason: Int[Array, "batch beams"]
     last: Move
 
-    def where(self, chosen: Bool[Array, "batch #beams"], others: Self) -> Self:
+    def where(self, chosen: Bool[Array, "batch #beams"], others: "Finished") -> "Finished":
         """These sequences where `chosen`, and the others elsewhere."""
         return jax.tree.map(lambda ours, theirs: jnp.where(chosen, ours, theirs), self, others)
 
-    def best_first(self) -> Self:
+    def best_first(self) -> "Finished":
         """The same sequences by falling score; equal ones keep their order."""
         return pick(self, top_k(self.score, self.score.shape[1])[1])
 

@@ -86,7 +86,7 @@ class Vocabulary(abc.ABC):
 
     @functools.cached_property
     def separates_tokens(self) -> bool:
-        """Whether every token brings a space, as in a vocabulary of whole words. No text can then follow without one."""
+        """Whether every token brings a space, as whole words do. No text can then follow without one."""
         return all(self.spellings[token].startswith(b" ") for token in self._ordinary_ids)
 
     @functools.cached_property

@@ -14,7 +14,7 @@ from ..configs.base import Config
 from ..configs.masks import Mask
 from ..configs.positions import RotaryPositions
 from .attention.biases import DenseBias, RelativeBias
-from .cache.slots import Placement
+from .cache.cells import Placement
 from .tokens import Tokens
 
 

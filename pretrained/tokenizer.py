@@ -56,11 +56,14 @@ class TokenizerFiles:
             try:
                 return self._from_folder(folder)
             except Exception as error:  # tokenizers raises nothing narrower.
-                cause = " ".join(str(error).replace(folder, self.name).split())
-                raise ValueError(
-                    f"the tokenizer of {self.name} cannot be read from {', '.join(self.contents)} ({cause:.300}); "
-                    "download or copy those files again, or pass token ids"
-                ) from error
+                raise ValueError(self._complaint(" ".join(str(error).replace(folder, self.name).split()))) from error
+
+    def _complaint(self, cause: str) -> str:
+        way_out = "set gen.tokenizer to one that you load yourself, or to None for token ids"
+        if "trust_remote_code" in cause:
+            return f"the tokenizer of {self.name} is Python code of its own, which decodax never runs; {way_out}"
+        files = ", ".join(self.contents)
+        return f"the tokenizer of {self.name} cannot be read from {files} ({cause:.300}); copy them again, or {way_out}"
 
     def _from_folder(self, folder: str) -> Any:
         transformers = _transformers()
@@ -73,9 +76,22 @@ class TokenizerFiles:
         return transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
 
 
+def _tagged(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of tokenizer_config.json, where a special token may be a dict as in special_tokens_map.json."""
+
+    def tag(token: Any) -> Any:
+        if isinstance(token, list):
+            return [tag(one) for one in token]
+        return {"__type": "AddedToken", **token} if isinstance(token, dict) and "content" in token else token
+
+    return {name: tag(value) if name.endswith(("_token", "_tokens")) else value for name, value in fields.items()}
+
+
 def _content(source: "Files", name: str) -> bytes:
     if name.endswith(".model"):
         return (source.folder / name).read_bytes()
+    if name == _CONFIG:
+        return json.dumps(_tagged(source.json(name) or {})).encode()
     if name.endswith(".json"):
         source.json(name)  # A damaged file is named on loading, and not at the first text.
     return (source.text(name) or "").encode()
@@ -123,4 +139,4 @@ def write(tokenizer: Any, tokenizer_config: Mapping[str, Any], folder: pathlib.P
         # A template's own file would win over one in `tokenizer_config`.
         opened.save_pretrained(folder, save_jinja_files="chat_template" not in tokenizer_config)
         fields = json.loads((folder / _CONFIG).read_bytes()) | dict(tokenizer_config)
-    (folder / _CONFIG).write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
+    (folder / _CONFIG).write_text(json.dumps(_tagged(fields), indent=2) + "\n", encoding="utf-8")

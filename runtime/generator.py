@@ -101,7 +101,7 @@ class Generator:
                 with a source, float arrays [length, features].
             config: A search config such as `BeamSearch`, or one for each input. Unset fields come from the defaults.
             decoder_prefixes: For each input, what its output must continue. Results do not repeat it.
-            cross_attention_data: For each input, float features [length, dim]. The inputs are then the decoder's prompts.
+            cross_attention_data: For each input, float features [length, dim]. The inputs are then its prompts.
             cross_attention_logit_biases: For each input, None or floats [heads or 1, target or 1, its source's length].
             **options: Search fields by transformers' names, which win over `config` and the defaults, and these:
 

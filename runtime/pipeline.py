@@ -4,7 +4,7 @@ import dataclasses
 import numbers
 import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
 import jax
 import numpy as np
@@ -46,7 +46,7 @@ class Call:
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def of(cls, config: Any, **keywords: Any) -> Self:
+    def of(cls, config: Any, **keywords: Any) -> "Call":
         """Sorts a call's keywords. Those that have no field here are search options."""
         text = {field.name: keywords.pop(field.name, None) for field in dataclasses.fields(TextOptions)}
         own = {
@@ -146,7 +146,7 @@ class Pipeline:
     def prepare_scoring(
         self, spec: ModelSpec, inputs: Sequence[Input], continuations: Sequence[Any]
     ) -> tuple[list[Task], list[list[Continuation]]]:
-        """The tasks, and each input's continuations. One that changes its prompt's last tokens has a task of its own."""
+        """The tasks, and each input's continuations. One that changes its prompt's end has a task of its own."""
         if len(continuations) != len(inputs):
             raise ValueError(
                 f"continuations has {len(continuations)} entries for {len(inputs)} inputs; "

@@ -17,7 +17,7 @@ class Result:
     """What `Generator` gives for each input and rank. Lists and arrays have an entry for each token.
 
     Attributes:
-        text: What the tokens add to the text of the decoder's prefix, a leading space included. None if there is no tokenizer.
+        text: What the tokens add to their prefix's text, a leading space included. None if there is no tokenizer.
         tokens: The generated ids only, EOS included.
         score: What beam search ranked by; otherwise, the sum of `token_log_probs`.
         token_log_probs: The model's own, before processors.

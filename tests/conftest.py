@@ -1,8 +1,10 @@
 import itertools
 import os
 
+import flax.struct
 import hypothesis
 import jax
+import jaxtyping
 import pytest
 
 # Tiny models spend their time compiling, not running.
@@ -13,6 +15,12 @@ os.environ.setdefault(
 )
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "float32")
+
+# Where there are arrays, every call checks its annotated types and shapes.
+# JAX rebuilds pytree nodes around placeholders, so their constructors cannot.
+flax.struct.PyTreeNode.__no_type_check__ = True
+_WITH_ARRAYS = ["layers", "decoding", "runtime.engine", "runtime.models", "runtime.tools", "runtime.results"]
+jaxtyping.install_import_hook([f"decodax.{name}" for name in _WITH_ARRAYS], "shapes.check")
 
 hypothesis.settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 hypothesis.settings.load_profile("quick")

@@ -1,7 +1,5 @@
 """One group of beams at one step, and its candidates: each a beam with a next token."""
 
-from typing import Self
-
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -18,10 +16,10 @@ class Candidates(struct.PyTreeNode):
     parent: Int[Array, "batch count"]
     token: Int[Array, "batch count"]
 
-    def only(self, kept: Bool[Array, "batch #count"]) -> Self:
+    def only(self, kept: Bool[Array, "batch #count"]) -> "Candidates":
         return self.replace(sums=jnp.where(kept, self.sums, -jnp.inf))
 
-    def join(self, other: Self) -> Self:
+    def join(self, other: "Candidates") -> "Candidates":
         return side_by_side(self, other)
 
 

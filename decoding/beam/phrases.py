@@ -1,4 +1,4 @@
-"""Beam search under `Phrases`. Placing one costs log-probability, so a beam that has would never rank among the first."""
+"""Beam search under `Phrases`. Placing one costs log-probability, so a beam that has would be pruned."""
 
 import jax
 import jax.numpy as jnp

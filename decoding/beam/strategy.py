@@ -89,8 +89,15 @@ class Beams(Strategy):
         divisor = penalty(length.astype(jnp.float32), search.settings.strategy.length_penalty)
         return sums / jnp.broadcast_to(divisor, length.shape).astype(jnp.float32)[:, None]
 
+    def results(self, search: SearchState) -> Finished:
+        return self._in_order(search, search.finished)
+
     def live_results(self, search: SearchState) -> Finished | None:
-        return search.strategy_state.stranded.best_first() if self.config.return_live else None
+        return self._in_order(search, search.strategy_state.stranded) if self.config.return_live else None
+
+    def _in_order(self, search: SearchState, ended: Finished) -> Finished:
+        """Beams are best first already, unless they are in groups or were dealt out under a constraint."""
+        return ended if self.group_size == self.num_rows and search.nodes is None else ended.best_first()
 
     def choose(self, step: Step, state: BeamState) -> Choice:
         search = step.search

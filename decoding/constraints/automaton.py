@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -64,7 +64,7 @@ class Automaton(struct.PyTreeNode):
     masks: UInt32[Array, "masks words"]
 
     @classmethod
-    def of(cls, graphs: Sequence[Graph]) -> tuple[Self, list[int]]:
+    def of(cls, graphs: Sequence[Graph]) -> tuple["Automaton", list[int]]:
         """The table of all the graphs, in NumPy's arrays, and each graph's start node."""
         *starts, size = np.cumsum([1, *(len(graph.needed) for graph in graphs)]).tolist()
         pairs = list(zip(graphs, starts, strict=True))

@@ -18,7 +18,8 @@ from ..vocabulary import Vocabulary
 _JSON_OPTIONS = {
     "lenient": False,
     "coerce_one_of": False,
-    "json_allow_general_unicode_escapes": False,
+    # With \u, a property could be given a second time under another spelling, and with any value.
+    "json_allowed_escapes": '"\\bfnrt',
     "whitespace_flexible": False,
     "whitespace_pattern": None,
     "item_separator": ", ?",
@@ -35,19 +36,29 @@ def _llguidance() -> Any:
     return llguidance
 
 
+def _countable(schema: dict[str, Any]) -> dict[str, Any]:
+    """The schema, unless it counts properties: llguidance would count one name twice."""
+    least = schema.get("minProperties")
+    if isinstance(least, int) and least > max(1, len(schema.get("required", ()))):
+        raise ValueError(f"the JsonSchema cannot be enforced: minProperties={least}; list the properties as required")
+    return schema
+
+
 def grammar_of(constraint: Regex | JsonSchema, lead: str) -> str:
     """The constraint in llguidance's Lark dialect, after the Lark expression `lead`."""
     if isinstance(constraint, Regex):
         [grammar] = json.loads(_llguidance().LLMatcher.grammar_from_regex(constraint.pattern))["grammars"]
         body = grammar["lark_grammar"].removeprefix("start:")
     else:
-        body = "%json " + json.dumps(json.loads(constraint.schema) | {"x-guidance": _JSON_OPTIONS})
+        body = "%json " + json.dumps(
+            json.loads(constraint.schema, object_hook=_countable) | {"x-guidance": _JSON_OPTIONS}
+        )
     # Without the option, fixed text could be spelled in one way only, which need not be the model's.
     return f'%llguidance {{"no_forcing": true}}\nstart: {lead} body\nbody: {body}'
 
 
 class _Tokens(types.SimpleNamespace):
-    """A vocabulary as llguidance reads one. It needs an EOS and a token for each byte, so those follow the real ones."""
+    """A vocabulary as llguidance reads one. It needs an EOS and a token for each byte, which follow the real ones."""
 
     def __call__(self, text: bytes) -> list[int]:
         return [self.eos_token_id - 256 + byte for byte in text]
@@ -63,7 +74,7 @@ def _guided_tokenizer(vocabulary: Vocabulary) -> Any:
 
 
 class Matchers:
-    """Says what may follow a row's tokens. It keeps recent matchers, so that a step costs one token and not a replay."""
+    """Says what may follow a row's tokens. It keeps recent matchers, so a step costs one token, not a replay."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._tokenizer = _guided_tokenizer(vocabulary)

@@ -1,7 +1,6 @@
 """Prompt lookup: guesses that the text goes on as it did before."""
 
 import dataclasses
-from typing import Self
 
 import jax.numpy as jnp
 from jaxtyping import Array, Int
@@ -20,7 +19,7 @@ class PromptLookup:
     longest: int
 
     @classmethod
-    def of(cls, search: Search) -> Self:
+    def of(cls, search: Search) -> "PromptLookup":
         return cls(count=search.prompt_lookup_num_tokens or 0, longest=search.max_matching_ngram_size or _LONGEST_MATCH)
 
     def propose(self, context: Context) -> Int[Array, "rows count"]:

@@ -1,7 +1,7 @@
 """Speculative decoding: checks a drafter's guesses in one pass of the model."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from ..scores import TokensToScores
 from ..state import SearchState
 
 
+@runtime_checkable
 class Drafter(Protocol):
     def propose(self, context: Context) -> Int[Array, "rows count"]:
         """A guess at each row's next tokens."""

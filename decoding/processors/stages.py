@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from jaxtyping import Array
 
@@ -20,7 +20,7 @@ class Stages:
     late: tuple[Processor, ...]
 
     @classmethod
-    def of(cls, processors: Sequence[Processor]) -> Self:
+    def of(cls, processors: Sequence[Processor]) -> "Stages":
         return cls(tuple(one for one in processors if not one.late), tuple(one for one in processors if one.late))
 
     @property

@@ -33,7 +33,7 @@ def _attend_part(queries: Queries, keys: Keys, pattern: Pattern, backend: Backen
         return apart.regroup(len(queries.vectors))
     if backend == "dense":
         return attend_densely(queries, keys, pattern)
-    if searching and platform.current().skips_empty_slots:
+    if searching and platform.current().skips_empty_cells:
         return attend_in_search(queries, keys, pattern)
     if searching or pattern.observing:
         return attend_densely(queries, keys, pattern)

@@ -16,7 +16,7 @@ class RelativeBias(struct.PyTreeNode):
     def tile(self, axis: int, start: Int[Array, ""], size: int) -> "RelativeBias":
         return self
 
-    def gather(self, rows: Int[Array, " count"], slots: Int[Array, "count size"]) -> "RelativeBias":
+    def gather(self, rows: Int[Array, " count"], cells: Int[Array, "count size"]) -> "RelativeBias":
         return self
 
     def values(self, queries: Tokens, keys: Tokens) -> Float[Array, "batch heads target source"]:
@@ -39,9 +39,9 @@ class DenseBias(struct.PyTreeNode):
             return self
         return self.replace(table=jax.lax.dynamic_slice_in_dim(self.table, start, size, axis))
 
-    def gather(self, rows: Int[Array, " count"], slots: Int[Array, "count size"]) -> "DenseBias":
+    def gather(self, rows: Int[Array, " count"], cells: Int[Array, "count size"]) -> "DenseBias":
         """The part for some keys of each of some rows."""
-        return self.replace(table=jnp.moveaxis(self.table[rows[:, None], :, :, slots], 1, 3))
+        return self.replace(table=jnp.moveaxis(self.table[rows[:, None], :, :, cells], 1, 3))
 
     def values(self, queries: Tokens, keys: Tokens) -> Float[Array, "batch #heads #target source"]:
         return self.table

@@ -41,8 +41,8 @@ class Keys(struct.PyTreeNode):
 
     Attributes:
         lineage: Under beam search, which of them are each query's ancestors.
-        ancestors: In its place for wide beams, their slots. `tokens` then has an entry for each step.
-        growing: They are still being written, so many slots may be empty.
+        ancestors: In its place for wide beams, their cells. `tokens` then has an entry for each step.
+        growing: They are still being written, so many cells may be empty.
         transposed: `keys` is [batch, kv_heads, head_dim, source].
     """
 
@@ -56,7 +56,7 @@ class Keys(struct.PyTreeNode):
 
     @property
     def length(self) -> int:
-        """How many slots each row has, filled or not."""
+        """How many cells each row has, filled or not."""
         return self.values.shape[2]
 
     def by_row(self) -> "Keys":

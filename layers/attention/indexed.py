@@ -11,13 +11,13 @@ from .dense import Keys, Partial, Pattern, Queries, attend_densely
 _STEPS_AT_ONCE = 8
 
 
-def _keys_of_each_beam(keys: Keys, slots: Int[Array, "batch beams steps"], tokens: Tokens) -> Keys:
-    """The keys in each beam's slots, as a row of its own. `tokens` has an entry for each input and step."""
-    batch, num_beams, steps = slots.shape
+def _keys_of_each_beam(keys: Keys, cells: Int[Array, "batch beams steps"], tokens: Tokens) -> Keys:
+    """The keys in each beam's cells, as a row of its own. `tokens` has an entry for each input and step."""
+    batch, num_beams, steps = cells.shape
     _, kv_heads, _, head_dim = keys.values.shape
     inputs = jnp.arange(batch).reshape(-1, 1, 1, 1)
     heads = jnp.arange(kv_heads).reshape(1, 1, -1, 1)
-    index = (inputs, heads, slots[:, :, None])
+    index = (inputs, heads, cells[:, :, None])
     shape = (batch * num_beams, kv_heads, steps, head_dim)
     return Keys(
         keys=keys.keys[index].reshape(shape),
@@ -27,7 +27,7 @@ def _keys_of_each_beam(keys: Keys, slots: Int[Array, "batch beams steps"], token
 
 
 def attend_by_index(queries: Queries, keys: Keys, pattern: Pattern) -> Partial:
-    """Attention where `keys.tokens` has an entry for each step, and `keys.ancestors` each beam's slot at that step."""
+    """Attention where `keys.tokens` has an entry for each step, and `keys.ancestors` each beam's cell at that step."""
     assert keys.ancestors is not None
     batch, num_beams, steps = keys.ancestors.shape
     size = min(steps, _STEPS_AT_ONCE)
@@ -50,7 +50,7 @@ def attend_by_index(queries: Queries, keys: Keys, pattern: Pattern) -> Partial:
     start = Partial.nothing(apart.vectors.shape)
     if pattern.observing:
         start = start.replace(logits=jnp.full((*apart.vectors.shape[:-1], steps + spare), -jnp.inf, jnp.float32))
-    filled = tokens.real.sum(axis=1).max() if platform.current().skips_empty_slots else steps
+    filled = tokens.real.sum(axis=1).max() if platform.current().skips_empty_cells else steps
     turns = -(-filled // size)
     whole = jax.lax.fori_loop(0, turns, absorb, start)
     if whole.logits is not None:

@@ -1,4 +1,4 @@
-"""The keys and values of the write-once cache. Each stays in the slot that `slots.py` gave it."""
+"""The keys and values of the write-once cache. Each stays in the cell that `cells.py` gave it."""
 
 import jax
 import jax.numpy as jnp
@@ -10,20 +10,20 @@ from ...configs.masks import Mask
 from ..attention.dense import Keys
 from ..checks import AnyArray
 from ..tokens import Tokens, regroup
-from .slots import Placement, SlotTable, slots_for
+from .cells import CellTable, Placement, cells_for
 
 
 def _write_head(
-    stored: Float[Array, "slots head_dim"], new: Float[Array, "new head_dim"], slots: Int[Array, " new"]
-) -> Float[Array, "slots head_dim"]:
-    return stored.at[slots].set(new, mode="drop")
+    stored: Float[Array, "cells head_dim"], new: Float[Array, "new head_dim"], cells: Int[Array, " new"]
+) -> Float[Array, "cells head_dim"]:
+    return stored.at[cells].set(new, mode="drop")
 
 
 class Stored(struct.PyTreeNode):
-    """Keys and values that all of an input's beams share. When `transposed`, the keys have their slots last."""
+    """Keys and values that all of an input's beams share. When `transposed`, the keys have their cells last."""
 
     keys: Float[Array, "batch kv_heads _ _"]
-    values: Float[Array, "batch kv_heads slots head_dim"]
+    values: Float[Array, "batch kv_heads cells head_dim"]
     transposed: bool = struct.field(pytree_node=False, default=False)
 
     @classmethod
@@ -38,11 +38,11 @@ class Stored(struct.PyTreeNode):
 
     @classmethod
     def zeros(cls, shape: tuple[int, ...], dtype: DTypeLike) -> "Stored":
-        """Empty slots. Keys and values are two arrays, so that each can be donated."""
+        """Empty cells. Keys and values are two arrays, so that each can be donated."""
         return cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
 
     def read_only(self) -> "Stored":
-        """The keys with their slots last, which the CPU reads faster. They cannot be written that way."""
+        """The keys with their cells last, which the CPU reads faster. They cannot be written that way."""
         return self if self.transposed else self.replace(keys=self.keys.swapaxes(2, 3), transposed=True)
 
     def fork(self, num_beams: int, steps: int) -> "Stored":
@@ -51,21 +51,21 @@ class Stored(struct.PyTreeNode):
     def follow(self, parents: Int[AnyArray, "batch beams"]) -> "Stored":
         return self
 
-    def write(self, new: "Stored", slots: Int[Array, "batch new"]) -> "Stored":
-        """These keys and values with the new ones in `slots`. A slot past the end takes nothing."""
+    def write(self, new: "Stored", cells: Int[Array, "batch new"]) -> "Stored":
+        """These keys and values with the new ones in `cells`. A cell past the end takes nothing."""
         # Mapped over rows and heads, XLA scatters in place, and neither transposes the cache nor gathers its shards.
         # With a single index, it would copy the cache too.
         write = jax.vmap(jax.vmap(_write_head))
-        slots = jnp.broadcast_to(slots[:, None], new.keys.shape[:3])
-        return self.replace(keys=write(self.keys, new.keys, slots), values=write(self.values, new.values, slots))
+        cells = jnp.broadcast_to(cells[:, None], new.keys.shape[:3])
+        return self.replace(keys=write(self.keys, new.keys, cells), values=write(self.values, new.values, cells))
 
     def at(self, tokens: Tokens) -> Keys:
-        """These keys and values as attention reads them, with `tokens` in their slots."""
+        """These keys and values as attention reads them, with `tokens` in their cells."""
         return Keys(self.keys, self.values, tokens, transposed=self.transposed)
 
     def extend(self, new: "Stored", placement: Placement, tokens: Tokens) -> tuple["Stored", list[Keys]]:
         """Writes the new keys and values, and returns what their queries read of this part, which holds `tokens`."""
-        written = self.write(new, placement.slots)
+        written = self.write(new, placement.cells)
         if placement.fresh is not None:
             return written, [self.at(tokens), new.at(placement.fresh)]
         keys = written.at(tokens).replace(lineage=placement.lineage, ancestors=placement.ancestors, growing=True)
@@ -84,21 +84,21 @@ class KeyValueCache(struct.PyTreeNode):
     def empty(
         cls, mask: Mask, *, batch_size: int, prompt_capacity: int, kv_heads: int, head_dim: int, dtype: DTypeLike
     ) -> "KeyValueCache":
-        """A cache with as many prompt slots as `mask` can read of `prompt_capacity` tokens."""
+        """A cache with as many prompt cells as `mask` can read of `prompt_capacity` tokens."""
         window = None if mask.lookback is None else mask.lookback + 1
-        shape = (batch_size, kv_heads, slots_for(prompt_capacity, window), head_dim)
+        shape = (batch_size, kv_heads, cells_for(prompt_capacity, window), head_dim)
         return cls(window=window, looks_ahead=mask.lookahead != 0, prompt=Stored.zeros(shape, dtype))
 
-    def empty_table(self) -> SlotTable:
+    def empty_table(self) -> CellTable:
         """The table for this cache before it holds a token."""
         batch, _, capacity, _ = self.prompt.keys.shape
-        return SlotTable(self.window, jnp.full((batch, capacity), -1, jnp.int32))
+        return CellTable(self.window, jnp.full((batch, capacity), -1, jnp.int32))
 
     def fork(self, num_beams: int, steps: int) -> "KeyValueCache":
-        return self._with_generated(len(self.prompt.keys), num_beams * slots_for(steps, self.window))
+        return self._with_generated(len(self.prompt.keys), num_beams * cells_for(steps, self.window))
 
     def split(self, count: int, steps: int) -> "KeyValueCache":
-        return self._with_generated(len(self.prompt.keys) * count, slots_for(steps, self.window))
+        return self._with_generated(len(self.prompt.keys) * count, cells_for(steps, self.window))
 
     def follow(self, parents: Int[AnyArray, "batch beams"]) -> "KeyValueCache":
         return self
@@ -108,7 +108,7 @@ class KeyValueCache(struct.PyTreeNode):
         if self.generated is None or placement.generated is None:
             prompt, parts = self.prompt.extend(new, placement, placement.prompt)
             return self.replace(prompt=prompt), parts
-        new = jax.tree.map(lambda array: regroup(array, len(placement.slots), axis=2), new)
+        new = jax.tree.map(lambda array: regroup(array, len(placement.cells), axis=2), new)
         generated, parts = self.generated.extend(new, placement, placement.generated)
         return self.replace(generated=generated), [self.prompt.at(placement.prompt), *parts]
 

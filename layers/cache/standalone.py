@@ -15,8 +15,8 @@ from ...configs.masks import Causal, Mask
 from ..attention.dense import Keys
 from ..checks import Unchecked, describe, refuse
 from ..tokens import Tokens
+from .cells import CellTable
 from .keys import KeyValueCache, Stored
-from .slots import SlotTable
 from .states import out_of_step
 
 _CAUSAL = Causal()
@@ -29,13 +29,13 @@ def _require_counts(lowest: int, **counts: Any) -> None:
 
 
 class AttentionCache(struct.PyTreeNode):
-    """One attention layer's keys and values, with their own table of slots and time step.
+    """One attention layer's keys and values, with their own table of cells and time step.
 
     The caches of several layers may be stacked on leading axes, as `jax.lax.scan` takes them.
 
     Attributes:
         held: How many tokens each row holds. `time_step` is the way to read it.
-        limit: How many it may hold: `max_length`, and in a search no more than the search has slots for.
+        limit: How many it may hold: `max_length`, and in a search no more than the search has cells for.
         spoilt: The rows that met a fault under jit. Their outputs are NaN from then on.
     """
 
@@ -43,7 +43,7 @@ class AttentionCache(struct.PyTreeNode):
     held: Int[Array, "*layers rows"]
     limit: Int[Array, "*layers rows"]
     spoilt: Bool[Array, "*layers rows"]
-    table: SlotTable
+    table: CellTable
     stored: KeyValueCache
 
     @classmethod
@@ -64,7 +64,7 @@ class AttentionCache(struct.PyTreeNode):
             max_length: The most tokens that a row is fed, a search's included.
             dtype: Of the keys and values. float32 is fastest on the CPU.
             mask: Any that does not look ahead. With a lookback, only the keys in reach are kept.
-            prompt_capacity: The most tokens fed before a search, which brings its own slots. None is `max_length`.
+            prompt_capacity: The most tokens fed before a search, which brings its own cells. None is `max_length`.
         """
         capacity = max_length if prompt_capacity is None else prompt_capacity
         _require_counts(1, max_length=max_length, num_kv_heads=num_kv_heads, head_dim=head_dim, batch_size=batch_size)

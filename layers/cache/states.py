@@ -8,8 +8,8 @@ from flax import struct
 from jaxtyping import Array, Bool, Int
 
 from ..checks import AnyArray, refuse
+from .cells import CellTable
 from .keys import KeyValueCache, Stored
-from .slots import SlotTable
 from .source import Source
 
 
@@ -40,7 +40,7 @@ class DecoderStates(struct.PyTreeNode):
 
     time_step: Int[Array, " rows"]
     max_length: Int[Array, " rows"]
-    tables: dict[int, SlotTable]
+    tables: dict[int, CellTable]
     layers: tuple[Any, ...]
     source: Source | None
 
@@ -63,7 +63,7 @@ class DecoderStates(struct.PyTreeNode):
 
     def room(self, wanted: Int[AnyArray, " inputs"], held: Int[AnyArray, " inputs"]) -> Int[Array, " inputs"]:
         """How many of the wanted steps each row can take. A search asks this before it starts."""
-        unusable = out_of_step(self.time_step, held) | self._lacks_slots(jnp.zeros_like(held))
+        unusable = out_of_step(self.time_step, held) | self._lacks_cells(jnp.zeros_like(held))
         return jnp.where(unusable, 0, self._steps_allowed(wanted))
 
     def faults(self, count: Int[AnyArray, " rows"]) -> Bool[Array, " rows"]:
@@ -71,7 +71,7 @@ class DecoderStates(struct.PyTreeNode):
         too_long = self._steps_allowed(count) < count
         message = "row {row} would hold {value} tokens, more than max_sequence_length or the model's positions"
         refuse(too_long, message, self.time_step + count)
-        return too_long | self._lacks_slots(count)
+        return too_long | self._lacks_cells(count)
 
     def _steps_allowed(self, wanted: Int[AnyArray, " rows"]) -> Int[Array, " rows"]:
         """How many of the wanted steps fit under `max_length` and in the table of biases."""
@@ -84,7 +84,7 @@ class DecoderStates(struct.PyTreeNode):
         refuse(end > covered, message, end)
         return jnp.minimum(steps, covered - self.time_step)
 
-    def _lacks_slots(self, count: Int[AnyArray, " rows"]) -> Bool[Array, " rows"]:
+    def _lacks_cells(self, count: Int[AnyArray, " rows"]) -> Bool[Array, " rows"]:
         """The rows whose prompt part has dropped a key that `count` more tokens need, or has no room for theirs."""
         faults = jnp.zeros(count.shape, bool)
         for table in self.tables.values():

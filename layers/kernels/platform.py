@@ -10,23 +10,23 @@ class Platform:
     """What is fastest on the default platform.
 
     Attributes:
-        streams: How many threads step batches of inputs at once.
+        lanes: How many threads step batches of inputs at once.
         step_rows: The most rows (inputs × beams) that are worth putting in one step.
         prefill_tokens: About how many tokens to prefill in one call.
         step_compiler_options: What to pass to `compile` for the program that steps.
         float32_cache: Keep keys and values in float32, whatever the weights are.
-        skips_empty_slots: A step's attention loops over the filled slots only, so the loop's length depends on data.
+        skips_empty_cells: A step's attention loops over the filled cells only, so the loop's length depends on data.
         weight_first_rows: With fewer rows than this, a float32 weight is the left operand of its product.
         fences_narrow_products: Keep 16-bit and int8 products out of XLA's fusions.
         interprets_kernels: Run Pallas kernels in the interpreter.
     """
 
-    streams: int
+    lanes: int
     step_rows: int
     prefill_tokens: int
     step_compiler_options: dict[str, int]
     float32_cache: bool
-    skips_empty_slots: bool
+    skips_empty_cells: bool
     weight_first_rows: int
     fences_narrow_products: bool
     interprets_kernels: bool
@@ -35,8 +35,8 @@ class Platform:
 def cpu() -> Platform:
     """The choices for XLA's CPU back end."""
     return Platform(
-        # A step's small operations use one core, so a second stream fills the gaps.
-        streams=2,
+        # A step's small operations use one core, so a second lane fills the gaps.
+        lanes=2,
         # Products near their full speed at this many rows.
         step_rows=128,
         prefill_tokens=256,
@@ -44,7 +44,7 @@ def cpu() -> Platform:
         step_compiler_options={"xla_backend_optimization_level": 2},
         # A 16-bit cache would be converted whole at every step.
         float32_cache=True,
-        skips_empty_slots=True,
+        skips_empty_cells=True,
         weight_first_rows=128,
         fences_narrow_products=True,
         interprets_kernels=True,
@@ -54,13 +54,13 @@ def cpu() -> Platform:
 def accelerator() -> Platform:
     """The choices for GPUs and TPUs."""
     return Platform(
-        streams=1,
+        lanes=1,
         step_rows=512,
         prefill_tokens=4096,
         step_compiler_options={},
         float32_cache=False,
         # Each turn of a loop whose length depends on data would wait for the host.
-        skips_empty_slots=False,
+        skips_empty_cells=False,
         weight_first_rows=0,
         fences_narrow_products=False,
         interprets_kernels=False,

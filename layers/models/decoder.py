@@ -93,7 +93,7 @@ class Decoder(Stack):
     ) -> DecoderStates:
         """Empty states for rows that will be fed `max_sequence_length` tokens at most, a search's included.
 
-        A search brings its own slots, so `prompt_capacity`, the most tokens fed before one, can save memory and time.
+        A search brings its own cells, so `prompt_capacity`, the most tokens fed before one, can save memory and time.
         """
         capacity = max_sequence_length if prompt_capacity is None else prompt_capacity
         if not 0 <= capacity <= max_sequence_length:

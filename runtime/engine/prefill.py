@@ -37,7 +37,8 @@ class Ready(NamedTuple):
     row: np.int32
 
 
-@functools.partial(jax.jit, static_argnames=("capacity", "mesh"))
+# An empty prompt reads no weight, and without any the outputs would not be pinned to their device.
+@functools.partial(jax.jit, static_argnames=("capacity", "mesh"), keep_unused=True)
 def _prefill(
     model: Partitioned,
     prefix: Any,

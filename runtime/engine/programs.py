@@ -63,7 +63,7 @@ def start(
 def refill(
     plan: Plan, mesh: Mesh | None, state: SearchState, slot: Int[Array, ""], staged: Staged, row: Int[Array, ""]
 ) -> SearchState:
-    """Overwrites a slot, since a weight of 0 would not hide a stale NaN. What was observed is only read once rewritten."""
+    """Overwrites a slot, since a weight of 0 would not hide a stale NaN. `observed` is only read once rewritten."""
     written = _written(state.replace(observed=None), slot, _started(plan, staged, row, 1))
     return by_heads(written.replace(observed=state.observed), mesh)
 

@@ -53,7 +53,7 @@ def decode(replicas: Sequence[Replica], plan: Plan, requests: Iterable[Request],
     """Each request's answer, as they finish."""
     if slots is not None and (not isinstance(slots, int) or slots < 1):
         raise ValueError(f"slots must be an integer of at least 1, got {slots!r}")
-    threads = platform.current().streams if slots is None and replicas[0].mesh is None else 1
+    threads = platform.current().lanes if slots is None and replicas[0].mesh is None else 1
     requests = iter(requests)
     while ahead := sorted(itertools.islice(requests, LOOK_AHEAD), key=lambda request: -request.length):
         # Dealt in turn, so the shares are alike, and the same on every call.

@@ -38,7 +38,7 @@ class Evaluation(dict[str, float]):
 
 
 class _Prepared(NamedTuple):
-    """What the first call works out. The job has this process's requests, and `size` counts every process's examples."""
+    """What the first call works out. The job has this process's requests, and `size` counts all the examples."""
 
     spec: ModelSpec
     config: Search

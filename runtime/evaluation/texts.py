@@ -1,8 +1,9 @@
 """The texts that an evaluation compares, from the ids of outputs and of references alike."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 from ...configs.search import Search, as_tuple
 from ...decoding.prefixes import token_list
@@ -25,7 +26,7 @@ class Texts:
     skip_special: bool
 
     @classmethod
-    def of(cls, pipeline: Pipeline, config: Search, references: Sequence[Sequence[Any]]) -> Self:
+    def of(cls, pipeline: Pipeline, config: Search, references: Sequence[Sequence[Any]]) -> "Texts":
         """Unless the caller says otherwise, special tokens are kept if a reference's ids hold any, as in infilling."""
         vocabulary = pipeline.tokenizer.vocabulary
         eos = as_tuple(config.eos_token_id)
@@ -46,7 +47,8 @@ class Texts:
         tokens = tokens[:-1] if tokens and tokens[-1] in self.eos else tokens
         if self.vocabulary is None:
             return " ".join(map(str, tokens))
-        before = [token for token in prefix if token not in self.framing]
+        # A start token may be any special one, and adds no text here.
+        before = list(itertools.dropwhile(self.vocabulary.special_ids.__contains__, prefix))
         after = [token for token in tokens if token not in self.framing]
         return text_after(self.vocabulary, before, after, self.skip_special)
 

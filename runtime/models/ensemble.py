@@ -1,7 +1,7 @@
 """Several models that decode as one."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ class _Caches(struct.PyTreeNode):
     def looks_ahead(self) -> bool:
         return any(map(caches.looks_ahead, self.members))
 
-    def rewind(self, count: Int[Array, " rows"]) -> Self:
+    def rewind(self, count: Int[Array, " rows"]) -> "_Caches":
         return self.replace(members=tuple(caches.rewind(member, count) for member in self.members))
 
 
@@ -80,7 +80,7 @@ class Ensemble:
         return (self.models, self.weights), None
 
     @classmethod
-    def tree_unflatten(cls, _: None, children: tuple[Any, Any]) -> Self:
+    def tree_unflatten(cls, _: None, children: tuple[Any, Any]) -> "Ensemble":
         ensemble = object.__new__(cls)
         ensemble.models, ensemble.weights = children
         return ensemble

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,14 +18,17 @@ class _PerInput(struct.PyTreeNode):
 
     node: Any
 
-    def fork(self, num_beams: int, steps: int) -> Self:
+    def fork(self, num_beams: int, steps: int) -> "_PerInput":
         return self.replace(node=jax.vmap(lambda node: caches.fork(node, 1, num_beams, steps))(self.node))
 
-    def split(self, count: int, steps: int) -> Self:
+    def split(self, count: int, steps: int) -> "_PerInput":
         return self.replace(node=jax.vmap(lambda node: caches.fork(node, 1, count, steps, apart=True))(self.node))
 
-    def follow(self, parents: Int[Array, "batch beams"]) -> Self:
+    def follow(self, parents: Int[Array, "batch beams"]) -> "_PerInput":
         return self.replace(node=jax.vmap(lambda node, own: node.follow(own[None]))(self.node, parents))
+
+    def room(self, wanted: Int[Array, " batch"], held: Int[Array, " batch"]) -> Int[Array, " batch"]:
+        return jax.vmap(caches.room)(self.node, wanted[:, None], held[:, None])[:, 0]
 
 
 class _Shared(struct.PyTreeNode):
@@ -34,10 +37,10 @@ class _Shared(struct.PyTreeNode):
     encoded: Any
     room: Int[Array, " batch"]
 
-    def fork(self, num_beams: int, steps: int) -> Self:
+    def fork(self, num_beams: int, steps: int) -> "_Shared":
         return self
 
-    def follow(self, parents: Int[Array, "batch beams"]) -> Self:
+    def follow(self, parents: Int[Array, "batch beams"]) -> "_Shared":
         return self
 
 
@@ -48,7 +51,7 @@ class _Cache(struct.PyTreeNode):
     rows: Any
 
     def room(self, wanted: Int[Array, " batch"], held: Int[Array, " batch"]) -> Int[Array, " batch"]:
-        return jnp.minimum(wanted, self.shared.room)
+        return caches.room(self.rows, jnp.minimum(wanted, self.shared.room), held)
 
 
 def _map_cache(own: Callable[[Any], Any], shared: Callable[[Any], Any], cache: Any) -> Any:

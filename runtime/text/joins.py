@@ -30,11 +30,12 @@ def continued(vocabulary: Vocabulary, prompt: Prompt, text: str) -> list[int]:
     """The ids of a prompt followed by a text. Where both are texts, the prompt's last tokens may change."""
     if not text:
         return prompt.ids
-    if prompt.text is not None and not vocabulary.separates_tokens:
-        # The model goes on after a closing token, and no token reaches across one.
-        closed = prompt.framed and vocabulary.frame(prompt.text).closing
-        if not closed:
-            return vocabulary.encode([prompt.text + text], prompt.framed)[0]
+    # The model goes on after a closing token, and no token reaches across one.
+    if prompt.text is not None and not (prompt.framed and vocabulary.frame(prompt.text).closing):
+        [whole] = vocabulary.encode([prompt.text + text], prompt.framed)
+        # In a vocabulary of whole words, two that ran together would be an unknown one.
+        if whole[: len(prompt.ids)] == prompt.ids or not vocabulary.separates_tokens:
+            return whole
     if vocabulary.special_ids.issuperset(prompt.ids):
         return prompt.ids + vocabulary.encode([text])[0]
     return prompt.ids + vocabulary.encode_after([text])[0]

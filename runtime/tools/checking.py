@@ -11,6 +11,7 @@ from jaxtyping import Float, Int
 
 from ...decoding import cache as caches
 from ...decoding.model import Capacity, Source
+from ...decoding.partition import map_arrays
 from ...layers.models.whole import EncoderDecoder
 from ..engine.devices import without_dropout
 from ..models.step_model import StepModel
@@ -169,7 +170,7 @@ def check_decoder(
     Args:
         decoder: A `StepModel`, or anything with `Decoder`'s call, `init_states`, `prefill_states` and `extend_step`.
         token_ids: At least 2 rows of 4 tokens. By default, 3 rows of 12 random ones below `vocab_size`.
-        full_pass: For a `StepModel`, `(params, source, token_ids [length]) -> scores [length, vocab]`, for one sequence.
+        full_pass: For a `StepModel`, `(params, source, token_ids [length]) -> scores [length, vocab]`.
             The source has no padding, and is None for a model without `encode`.
         sources: For a `StepModel` with `encode`, each row's ids or features. By default, random ids of unequal lengths.
         tolerance: Relative to the largest logit. 16-bit weights need more.
@@ -184,7 +185,7 @@ def check_decoder(
             raise ValueError(
                 "a StepModel is checked against full_pass=(params, source, token_ids), with no other arrays"
             )
-        subject = _step_model(without_dropout(decoder), full_pass, ids, sources)
+        subject = _step_model(map_arrays(jnp.asarray, without_dropout(decoder)), full_pass, ids, sources)
     elif full_pass is not None or sources is not None:
         raise ValueError("full_pass and sources are for a StepModel; any other decoder's own call is its full pass")
     else:

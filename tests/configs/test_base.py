@@ -58,7 +58,6 @@ def test_a_wrong_field_or_value_is_named(changes, message):
     [
         ({"num_beam": 2}, "did you mean 'num_beams'"),
         ({"num_beams": 2, "num_return_sequences": 3}, "exceeds num_beams"),
-        ({"max_length": 9, "max_new_tokens": 3}, "same limit"),
         ({"early_stopping": "always"}, "early_stopping"),
         ({"eos_token_id": -1}, "outside the vocabulary"),
         ({"bad_words_ids": [[]]}, "empty entry"),

@@ -32,4 +32,4 @@ def test_a_users_state_and_the_history_follow_their_beams():
 
 def test_a_leaf_that_does_not_lead_with_the_batch_is_named():
     with pytest.raises(ValueError, match=r"\['layers'\]\[0\] has shape \[3, 2\]"):
-        decodax.beam_search(None, {"layers": [jnp.zeros((3, 2))]}, [[0], [0]], config=decodax.BeamSearch())
+        decodax.beam_search(lambda *_: None, {"layers": [jnp.zeros((3, 2))]}, [[0], [0]], config=decodax.BeamSearch())

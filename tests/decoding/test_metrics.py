@@ -83,7 +83,7 @@ def test_four_equal_keys_give_two_bits_in_any_cache(size):
 
 def test_banned_tokens_and_queries_that_see_nothing_give_finite_metrics():
     log_probs = np.array([[np.log(0.5), -np.inf, np.log(0.25), np.log(0.25)]], np.float32)
-    metrics = measure(log_probs, np.full((1, 1, 2, 3), -np.inf, np.float32))
+    metrics = measure(*jax.device_put((log_probs, np.full((1, 1, 2, 3), -np.inf, np.float32))))
     np.testing.assert_allclose(np.concatenate([metrics.entropy, metrics.varentropy]), [1.5, 0.25], rtol=1e-6)
     assert not any(leaf.any() for leaf in jax.tree.leaves(metrics)[2:])
 

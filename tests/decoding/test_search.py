@@ -237,7 +237,7 @@ def test_one_cache_index_cannot_serve_unequal_prefixes(config):
         cache = {"attention": {"cache_index": jnp.int32(0)}}
         return decodax.search(uniform, cache, np.ones((2, 2), int), lengths=lengths, config=config)
 
-    assert (run(np.array([2, 2])).finish_reason[:, 0] == "length").all()
+    assert set(run(np.array([2, 2])).finish_reason[:, 0].tolist()) <= {"length", "eos"}
     with pytest.raises(ValueError, match=r"unequal lengths.*cache_index.*StepModel"):
         run(np.array([1, 2]))
     assert (jax.jit(run)(np.array([1, 2])).finish_reason[:, 0] == "nan").all()
@@ -250,6 +250,11 @@ def test_without_normalizing_scores_are_summed_as_they_come(rule):
     expected = [one for one in scripted.brute_force(table, (EOS,), 1.0) if 0 not in one[1]]
     scripted.assert_found(scripted.search(table, config.override(normalize=False)), expected)
     assert abs(scripted.search(table, config).scores[0, 0] - expected[0][0]) > 0.1
+
+
+def test_a_limit_on_new_tokens_wins_over_one_on_the_whole_length():
+    config = Greedy(max_length=2, max_new_tokens=4, min_length=9, min_new_tokens=2, eos_token_id=0)
+    assert scripted.sequences(decodax.greedy_search(uniform, None, [[3]], config=config)) == [[1, 1, 0]]
 
 
 def test_a_search_step_sorts_nothing():

@@ -42,6 +42,7 @@ class Plain(decodax.Search):
 class PlainBeams(decodax.Strategy):
     reorders = True
     num_rows = 32
+    processes_logits = False
 
     def choose(self, step, state):
         totals = step.sums[:, :, None] + step.log_probs

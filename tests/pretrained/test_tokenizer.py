@@ -86,15 +86,30 @@ def test_a_users_own_tokenizer_opens_as_saved_even_after_its_folder_has_gone(fam
     assert ids_read(generator, "w5 w9") == [5, 9, 1]
 
 
-def test_transformers_is_imported_only_for_text_says_nothing_and_runs_no_code_of_the_checkpoint(tmp_path):
-    config = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", "own.Own"]}}
+def test_special_tokens_that_are_stored_as_dicts_open(tmp_path):
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": {"content": "</s>", "lstrip": False}}
     tiny.tokenizer().save(str(checkpoint(tmp_path, "llama", **config) / "tokenizer.json"))
-    (tmp_path / "own.py").write_text("print('the checkpoint ran')")
+    assert decodax.load(tmp_path).tokenizer.eos_token_id == 1
+
+
+def test_no_code_of_a_checkpoint_is_run(tmp_path):
+    config = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", "own.Own"]}}
+    tiny.pieces().backend_tokenizer.save(str(checkpoint(tmp_path, "llama", **config) / "tokenizer.json"))
+    (tmp_path / "own.py").write_text("raise SystemExit('the checkpoint ran')")
+    generator = decodax.load(tmp_path)
+    with pytest.raises(ValueError, match="code of its own, which decodax never runs; set gen"):
+        generator.generate("the")
+    generator.tokenizer = tiny.pieces()
+    assert ids_read(generator, "the") == tiny.pieces()("the").input_ids
+
+
+def test_transformers_is_imported_only_for_text_and_says_nothing(tmp_path):
+    decodax.Generator(tiny.model(), tiny.tokenizer()).save(tmp_path)
     code = f"""
 import sys, decodax
 generator = decodax.load({str(tmp_path)!r})
 print("transformers" in sys.modules)
 print(generator.tokenizer("w5").input_ids)
 """
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("False\n[5]\n", "")

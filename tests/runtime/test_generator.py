@@ -284,7 +284,7 @@ def test_float_features_are_a_source_as_inputs_or_beside_prompts():
         expected = jax.nn.log_softmax(logits)[np.arange(5), np.array(result.tokens)]
         np.testing.assert_allclose(result.token_log_probs, expected, atol=2e-5)
     assert generator.generate(features, decoder_prefixes=[[5, 6], None, [9]], slots=2) == results
-    with pytest.raises(ValueError, match="input 0 has no source.*cross_attention_data"):
+    with pytest.raises(ValueError, match=r"input 0 has no source.*cross_attention_data"):
         generator.generate(prompts)
     with pytest.raises(ValueError, match=r"input 1 must be floats \[length, 16\]"):
         generator.generate([features[0], tiny.normal(3, 8)])

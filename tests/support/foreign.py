@@ -1,4 +1,4 @@
-"""Three models written without our layers, each with its own full pass and a `StepModel`."""
+"""Models written without our layers, each with its own full pass and a `StepModel`."""
 
 import functools
 from typing import Any, NamedTuple
@@ -131,6 +131,33 @@ def recurrent():
 
     model = decodax.StepModel(params=net, init=lambda *_: jnp.zeros(DIM), step=step, vocab_size=VOCAB)
     return Foreign(model, lambda net, _, tokens: net(tokens))
+
+
+def _attending_pass(params, tokens, caches):
+    def layer(x, stacked):
+        weight, cache = stacked
+        query, key, value = jnp.split((x @ weight).reshape(1, len(x), 6, DIM // 2), 3, axis=2)
+        output, cache = decodax.attend(query, key, value, cache)
+        return x + output.reshape(x.shape), cache
+
+    x, caches = jax.lax.scan(layer, params["table"][tokens], (params["layers"], caches))
+    return x @ params["head"], caches
+
+
+@functools.cache
+def attending():
+    """Scanned layers on the write-once cache."""
+
+    def init(params, encoded, max_length):
+        cache = decodax.AttentionCache.create(max_length=max_length, num_kv_heads=2, head_dim=DIM // 2)
+        return jax.tree.map(lambda leaf: jnp.stack([leaf, leaf]), cache)
+
+    def step(params, encoded, token, caches):
+        logits, caches = _attending_pass(params, token[None], caches)
+        return logits[0], caches
+
+    model = decodax.StepModel(params=scanned().model.params, init=init, step=step, vocab_size=VOCAB)
+    return Foreign(model, jax.jit(lambda params, _, ids: _attending_pass(params, ids, None)[0]))
 
 
 def log_probs(foreign, item, tokens):

@@ -112,5 +112,5 @@ if __name__ == "__main__":
     if sys.argv[1:]:
         two_processes(sys.argv[1], int(sys.argv[2]))
     else:
-        one_process()
         other_models()
+        one_process()

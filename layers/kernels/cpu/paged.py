@@ -26,9 +26,9 @@ def _filled_pages(keys: Keys) -> Bool[Array, "batch pages"]:
 
 
 def _read_pages(array: Array, axis: int, rows: Int[Array, " count"], starts: Int[Array, " count"], size: int) -> Array:
-    """From each of `rows`, the `size` slots on `axis` from its start on.
+    """From each of `rows`, the `size` cells on `axis` from its start on.
 
-    Slots stay on their axis: XLA would fuse a transposition into the softmax, which then runs as scalars.
+    Cells stay on their axis: XLA would fuse a transposition into the softmax, which then runs as scalars.
     """
     shape = [1, *array.shape[1:]]
     shape[axis] = size
@@ -49,7 +49,7 @@ def _attend_pages(
     size = _page_size(keys)
     # The last page moves back to fit, and hides what the one before it covers.
     starts = jnp.minimum(pages * size, keys.length - size)
-    slots = starts[:, None] + jnp.arange(size)[None]
+    cells = starts[:, None] + jnp.arange(size)[None]
 
     def read(array: Array, axis: int) -> Array:
         return _read_pages(array, axis, rows, starts, size)
@@ -59,19 +59,19 @@ def _attend_pages(
     page_keys = keys.replace(
         keys=read(keys.keys, 3 if keys.transposed else 2),
         values=read(keys.values, 2),
-        tokens=tokens.replace(segment=jnp.where(slots >= pages[:, None] * size, tokens.segment, 0)),
+        tokens=tokens.replace(segment=jnp.where(cells >= pages[:, None] * size, tokens.segment, 0)),
         lineage=None if keys.lineage is None else read(keys.lineage, 2),
     )
-    page_bias = None if pattern.bias is None else pattern.bias.gather(rows, slots)
+    page_bias = None if pattern.bias is None else pattern.bias.gather(rows, cells)
     return attend_densely(page_queries, page_keys, pattern.replace(bias=page_bias))
 
 
 def _join_pages(
-    logits: Float[Array, "batch pages kv_heads group target size"], slots: int
-) -> Float[Array, "batch kv_heads group target slots"]:
-    """The pages' logits in the order of their slots, without the part of the last page that was moved back to fit."""
+    logits: Float[Array, "batch pages kv_heads group target size"], cells: int
+) -> Float[Array, "batch kv_heads group target cells"]:
+    """The pages' logits in the order of their cells, without the part of the last page that was moved back to fit."""
     before_last = (logits.shape[1] - 1) * logits.shape[-1]
-    in_last = slots - before_last
+    in_last = cells - before_last
     flat = jax.lax.collapse(jnp.moveaxis(logits, 1, -2), -2)
     return jnp.concat([flat[..., :before_last], flat[..., -in_last:]], axis=-1)
 

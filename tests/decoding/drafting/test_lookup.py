@@ -15,7 +15,7 @@ PROMPTS = [[5, 6, 7, 5, 6], [9], tiny.ids(14).tolist()]
 def test_a_draft_follows_the_longest_earlier_match():
     tokens = np.array([[2, 8, 8, 1, 2, 3, 4, 1, 2, 0], [5, 6, 7, 5, 0, 0, 0, 0, 0, 0]])
     context = decodax.Context(tokens, np.array([9, 4]), np.zeros(2, int), None, None)
-    assert PromptLookup(count=2, longest=3).propose(context).tolist() == [[3, 4], [6, 7]]
+    assert PromptLookup(count=2, longest=3).propose(jax.device_put(context)).tolist() == [[3, 4], [6, 7]]
 
 
 @pytest.mark.parametrize(

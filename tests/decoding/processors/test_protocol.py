@@ -66,7 +66,7 @@ tokens = st.sampled_from([0, 0, 2, 3])
 @jax.jit(static_argnums=0)
 def processed(plan, context):
     processor = stages_of(plan)
-    return processor.update(jnp.tile(SCORES, (4, 1)), processor.init(context), context)[0]
+    return processor.before_temperature(jnp.tile(SCORES, (4, 1)), processor.init(context), context)[0]
 
 
 @pytest.mark.parametrize(("fields", "rule"), RULES)

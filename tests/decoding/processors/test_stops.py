@@ -1,6 +1,7 @@
 import itertools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import scripted
@@ -26,12 +27,13 @@ SPELLINGS |= {256 + index: word.encode() for index, word in enumerate(WORDS)}
     prefix_length=st.integers(1, 6),
 )
 def test_a_token_stops_exactly_when_a_string_ends_inside_it(strings, tokens, prefix_length):
-    rule, options = stop_strings(tuple(strings), vocabulary_of(TOKENIZER)), np.array([list(SPELLINGS)])
-    context = decodax.Context(np.array([tokens]), np.array([prefix_length]), np.array([0]), None, None)
+    rule, options = stop_strings(tuple(strings), vocabulary_of(TOKENIZER)), jnp.array([list(SPELLINGS)])
+    context = decodax.Context(jnp.array([tokens]), jnp.array([prefix_length]), jnp.array([0]), None, None)
     state = rule.init(context)
     for length in range(prefix_length, 7):
-        context = context.replace(step=np.array([length - prefix_length]))
-        state, text = rule.update(None, state, context)[1], b"".join(SPELLINGS[token] for token in tokens[:length])
+        context = context.replace(step=jnp.array([length - prefix_length]))
+        _, state = rule.update(jnp.zeros((1, 260)), state, context)
+        text = b"".join(SPELLINGS[token] for token in tokens[:length])
         ends = [[text + piece[: size + 1] for size in range(len(piece))] for piece in SPELLINGS.values()]
         expected = [any(end.endswith(tuple(map(str.encode, strings))) for end in some) for some in ends]
         assert rule.stops(options, state, context)[0].tolist() == expected
@@ -93,7 +95,7 @@ def test_wide_beams_under_stop_sequences_equal_brute_force():
 
 def test_stop_strings_need_a_tokenizer_and_a_sane_size():
     with pytest.raises(ValueError, match="needs a tokenizer"):
-        decodax.sample(None, (), [[0]], config=decodax.Sampling(stop_strings="."), key=jax.random.key(0))
+        decodax.sample(lambda *_: None, (), [[0]], config=decodax.Sampling(stop_strings="."), key=jax.random.key(0))
     with pytest.raises(ValueError, match="empty entry"):
         decodax.Greedy(stop_strings="")
     with pytest.raises(ValueError, match="2000 bytes in all, and the limit is 1024"):

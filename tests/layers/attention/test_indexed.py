@@ -5,7 +5,7 @@ import tiny
 
 import decodax
 from decodax.decoding.cache import fork
-from decodax.layers.cache.slots import WIDE
+from decodax.layers.cache.cells import WIDE
 
 WINDOWED = tiny.DECODER.override(layer_masks=[decodax.SlidingWindow(size=4), decodax.Causal()], positions=tiny.RELATIVE)
 PREFIXES = [[5, 6], [7, 8, 9, 10, 11, 12]]

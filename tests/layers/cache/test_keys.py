@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import decodax
 from decodax.decoding import cache as caches
-from decodax.layers.cache.slots import SlotTable
+from decodax.layers.cache.cells import CellTable
 
 WINDOW = tiny.DECODER.override({"block.attention.mask": decodax.SlidingWindow(size=4)})
 MIXED = tiny.DECODER.override(layer_masks=[decodax.Chunked(size=3), decodax.Causal()])
@@ -41,15 +41,15 @@ def test_lineage_equals_a_gathered_cache_and_no_cache(config):
     window=st.sampled_from([None, 1, 3]),
     parents=st.lists(st.lists(st.integers(0, 2), min_size=3, max_size=3), min_size=8, max_size=8),
 )
-def test_each_beam_reads_exactly_its_ancestors_and_slots_are_reused(window, parents):
-    table, written, histories = SlotTable(window, jnp.zeros((1, 0), jnp.int32)).fork(3, 8), {}, [[], [], []]
+def test_each_beam_reads_exactly_its_ancestors_and_cells_are_reused(window, parents):
+    table, written, histories = CellTable(window, jnp.zeros((1, 0), jnp.int32)).fork(3, 8), {}, [[], [], []]
     for step, chosen in enumerate(parents):
-        table, placement = jax.jit(SlotTable.place)(table, decodax.Tokens.of(3, 1, offset=step))
+        table, placement = jax.jit(CellTable.place)(table, decodax.Tokens.of(3, 1, offset=step))
         histories = [[*history, (step, beam)][-(window or 8) :] for beam, history in enumerate(histories)]
-        written |= {slot: (step, beam) for beam, slot in enumerate(placement.slots[0].tolist())}
+        written |= {cell: (step, beam) for beam, cell in enumerate(placement.cells[0].tolist())}
         for history, lineage in zip(histories, np.asarray(placement.lineage[0]), strict=True):
-            assert sorted(written[slot] for slot in np.flatnonzero(lineage)) == history
-        assert placement.slots.max() < len({token for history in histories for token in history})
+            assert sorted(written[cell] for cell in np.flatnonzero(lineage)) == history
+        assert placement.cells.max() < len({token for history in histories for token in history})
         table, histories = table.follow(jnp.array([chosen])), [histories[parent] for parent in chosen]
 
 

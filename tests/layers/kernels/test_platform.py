@@ -16,7 +16,7 @@ from decodax.layers.kernels import platform
 def test_the_default_back_end_decides_the_runtimes_sizes(backend, expected, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: backend)
     found = platform.current()
-    assert (found.streams, found.step_rows, found.prefill_tokens, found.step_compiler_options) == expected
+    assert (found.lanes, found.step_rows, found.prefill_tokens, found.step_compiler_options) == expected
 
 
 def test_no_other_layer_asks_for_the_platform():

@@ -11,7 +11,7 @@ import tiny
 
 import decodax
 
-ALL = [foreign.linen, foreign.scanned, foreign.recurrent]
+ALL = [foreign.linen, foreign.scanned, foreign.recurrent, foreign.attending]
 INPUTS = [tiny.ids(length, seed=seed).tolist() for seed, length in enumerate((3, 35, 1, 3, 35))]
 SEARCH = decodax.BeamSearch(num_beams=3, num_return_sequences=2, max_new_tokens=8, eos_token_id=range(1, 5))
 
@@ -48,7 +48,7 @@ def test_unequal_prompts_in_refilled_slots_get_the_full_passes_beams_and_new_wei
 
     evaluate = decodax.Evaluator(None, INPUTS, [r[0].tokens for r in results], SEARCH, metrics="exact_match", slots=2)
     assert evaluate(made.model)["exact_match"] == 100
-    other = jax.tree.map(lambda leaf: -leaf if eqx.is_array(leaf) else leaf, made.model.params)
+    other = jax.tree.map(lambda leaf: jnp.roll(leaf, 1) if eqx.is_array(leaf) else leaf, made.model.params)
     with jax.log_compiles():
         caplog.clear()
         assert evaluate(made.model.replace(params=other))["exact_match"] < 100

@@ -4,7 +4,8 @@ import tiny
 import decodax
 
 HELLO = [{"role": "user", "content": "{{ 7 * 7 }} é"}]
-TURNS = "{% for m in messages %}<{{ m.role }}>{{ m.content }}.{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"
+TURNS = "{% for m in messages %}<{{ m.role }}>{{ m.content }}.{% endfor %}"
+TURNS += "{% if add_generation_prompt %}<assistant>{% endif %}"
 
 
 def prompt(template, messages, **options):

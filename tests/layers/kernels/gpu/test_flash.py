@@ -75,7 +75,7 @@ def ring():
 
 
 CASES = {
-    "causal, more key tiles than slots": Case(masks.Causal(), causal, lambda: Tokens.of(1, 320)),
+    "causal, more key tiles than cells": Case(masks.Causal(), causal, lambda: Tokens.of(1, 320)),
     "grouped heads": Case(masks.Causal(), causal, lambda: Tokens.of(1, 64), kv_heads=2, group=3, dtype="float16"),
     "padded and empty rows": Case(masks.Causal(), causal, lambda: Tokens.of(3, 100, lengths=np.array([100, 3, 0]))),
     "packed": Case(masks.Bidirectional(), lambda q, k: True, packed, dtype="float32", head_dim=24),

@@ -1,9 +1,9 @@
-"""Which slot each key goes to, and which slots each beam reads. Beam search only permutes this table.
+"""Which cell each key goes to, and which cells each beam reads. Beam search only permutes this table.
 
 Before a search, tokens go to the prompt part, one copy for each input. `fork` adds a generated part that all of an
-input's beams write to. Each new token takes the lowest slot that no live beam descends from, so the slots in use stay
+input's beams write to. Each new token takes the lowest cell that no live beam descends from, so the cells in use stay
 near the front, and number far fewer than beams × steps. A mask over them costs the square of the beams, so wide beams
-keep their ancestors' slots as indices. Rows that never change parent (samples, or continuations to score) are `split`
+keep their ancestors' cells as indices. Rows that never change parent (samples, or continuations to score) are `split`
 instead: each gets a generated part of its own, which fills as a prompt does.
 """
 
@@ -18,17 +18,17 @@ from ..tokens import Tokens
 WIDE = 32
 
 
-def slots_for(tokens: int, window: int | None) -> int:
-    """How many slots one sequence needs for so many tokens."""
+def cells_for(tokens: int, window: int | None) -> int:
+    """How many cells one sequence needs for so many tokens."""
     return tokens if window is None else min(tokens, window)
 
 
-def _as_tokens(positions: Int[Array, "batch slots"]) -> Tokens:
+def _as_tokens(positions: Int[Array, "batch cells"]) -> Tokens:
     return Tokens(position=positions, segment=(positions >= 0).astype(jnp.int32))
 
 
-def _lowest_free_slots(free: Bool[Array, "batch slots"], count: int) -> Int[Array, "batch count"]:
-    """The first `count` free slots of each row. The nth comes after all the slots with at most n free ones so far."""
+def _lowest_free_cells(free: Bool[Array, "batch cells"], count: int) -> Int[Array, "batch count"]:
+    """The first `count` free cells of each row. The nth comes after all the cells with at most n free ones so far."""
     free_so_far = jnp.cumsum(free, axis=1)
     return (free_so_far[:, None, :] <= jnp.arange(count)[None, :, None]).sum(axis=2)
 
@@ -37,11 +37,11 @@ class Placement(struct.PyTreeNode):
     """Where one call's tokens go and what its queries then read: worked out once for all the layers of a window.
 
     Attributes:
-        slots: Past the end for a token that is not kept.
+        cells: Past the end for a token that is not kept.
         fresh: Set when the tokens are read directly, because writing them could overwrite keys that they need.
     """
 
-    slots: Int[Array, "rows new"]
+    cells: Int[Array, "rows new"]
     prompt: Tokens
     generated: Tokens | None = None
     lineage: Bool[Array, "batch beams generated"] | None = None
@@ -49,8 +49,8 @@ class Placement(struct.PyTreeNode):
     fresh: Tokens | None = None
 
 
-class SlotTable(struct.PyTreeNode):
-    """The absolute position in each slot (-1: empty), and which generated slots each beam descends from."""
+class CellTable(struct.PyTreeNode):
+    """The absolute position in each cell (-1: empty), and which generated cells each beam descends from."""
 
     window: int | None = struct.field(pytree_node=False)
     prompt: Int[Array, "batch prompt"]
@@ -63,21 +63,21 @@ class SlotTable(struct.PyTreeNode):
         """Whether the table was forked, so that its rows can change parent."""
         return self.lineage is not None or self.ancestors is not None
 
-    def fork(self, num_beams: int, steps: int) -> "SlotTable":
+    def fork(self, num_beams: int, steps: int) -> "CellTable":
         """The table with a generated part that each input's beams share."""
         batch = len(self.prompt)
-        kept_steps = slots_for(steps, self.window)
+        kept_steps = cells_for(steps, self.window)
         if num_beams >= WIDE:
             table = self._with_generated(batch, kept_steps)
             return table.replace(ancestors=jnp.zeros((batch, num_beams, kept_steps), jnp.int32))
         capacity = num_beams * kept_steps
         return self._with_generated(batch, capacity).replace(lineage=jnp.zeros((batch, num_beams, capacity), bool))
 
-    def split(self, count: int, steps: int) -> "SlotTable":
+    def split(self, count: int, steps: int) -> "CellTable":
         """The table with a generated part for each of an input's `count` rows."""
-        return self._with_generated(len(self.prompt) * count, slots_for(steps, self.window))
+        return self._with_generated(len(self.prompt) * count, cells_for(steps, self.window))
 
-    def follow(self, parents: Int[AnyArray, "batch beams"]) -> "SlotTable":
+    def follow(self, parents: Int[AnyArray, "batch beams"]) -> "CellTable":
         """The table in which each beam has its parent's ancestors."""
         if self.lineage is not None:
             return self.replace(lineage=jnp.take_along_axis(self.lineage, parents[:, :, None], axis=1))
@@ -94,7 +94,7 @@ class SlotTable(struct.PyTreeNode):
         has_room = (capacity == self.window) | (time_step + count <= capacity)
         return has_keys & has_room
 
-    def place(self, tokens: Tokens) -> tuple["SlotTable", Placement]:
+    def place(self, tokens: Tokens) -> tuple["CellTable", Placement]:
         """The table with `tokens` in it, and where they went."""
         if self.generated is None:
             return self._place_in_prompt(tokens)
@@ -110,7 +110,7 @@ class SlotTable(struct.PyTreeNode):
         prompt = self._prompt_before(tokens.regroup(len(self.prompt)).position[:, :1])
         return table.replace(prompt=prompt), placement.replace(prompt=_as_tokens(prompt))
 
-    def _with_generated(self, rows: int, capacity: int) -> "SlotTable":
+    def _with_generated(self, rows: int, capacity: int) -> "CellTable":
         if self.generated is not None:
             raise ValueError("this cache is already forked into beams; search from the one that prefill gave")
         return self.replace(generated=jnp.full((rows, capacity), -1, jnp.int32))
@@ -119,43 +119,43 @@ class SlotTable(struct.PyTreeNode):
         """The prompt part without the positions from `time_step` on, which a row that was rolled back still has."""
         return jnp.where(self.prompt < time_step, self.prompt, -1)
 
-    def _place_in_prompt(self, tokens: Tokens) -> tuple["SlotTable", Placement]:
-        """A token's slot is its position, modulo the capacity."""
+    def _place_in_prompt(self, tokens: Tokens) -> tuple["CellTable", Placement]:
+        """A token's cell is its position, modulo the capacity."""
         batch, capacity = self.prompt.shape
         real = tokens.real
         start = tokens.position[:, :1]
         before = self._prompt_before(start)
         end = start + real.sum(axis=1, keepdims=True)
         kept = real & (tokens.position >= end - capacity)
-        slots = jnp.where(kept, tokens.position % max(capacity, 1), capacity)
-        after = before.at[jnp.arange(batch)[:, None], slots].set(tokens.position, mode="drop")
+        cells = jnp.where(kept, tokens.position % max(capacity, 1), capacity)
+        after = before.at[jnp.arange(batch)[:, None], cells].set(tokens.position, mode="drop")
         may_overwrite = capacity == self.window and real.shape[1] > 1
         if may_overwrite:
-            return self.replace(prompt=after), Placement(slots=slots, prompt=_as_tokens(before), fresh=tokens)
-        return self.replace(prompt=after), Placement(slots=slots, prompt=_as_tokens(after))
+            return self.replace(prompt=after), Placement(cells=cells, prompt=_as_tokens(before), fresh=tokens)
+        return self.replace(prompt=after), Placement(cells=cells, prompt=_as_tokens(after))
 
-    def _place_in_own(self, tokens: Tokens) -> tuple["SlotTable", Placement]:
+    def _place_in_own(self, tokens: Tokens) -> tuple["CellTable", Placement]:
         """Each row's generated part fills as a prompt does."""
         assert self.generated is not None
-        own, placement = SlotTable(self.window, prompt=self.generated).place(tokens)
+        own, placement = CellTable(self.window, prompt=self.generated).place(tokens)
         return self.replace(generated=own.prompt), placement.replace(generated=placement.prompt)
 
-    def _place_by_step(self, tokens: Tokens) -> tuple["SlotTable", Placement]:
-        """Each step has a position and a run of slots, one for each beam. The first empty or the oldest is taken."""
+    def _place_by_step(self, tokens: Tokens) -> tuple["CellTable", Placement]:
+        """Each step has a position and a run of cells, one for each beam. The first empty or the oldest is taken."""
         assert self.generated is not None and self.ancestors is not None
         batch, num_beams, _ = self.ancestors.shape
         rows = jnp.arange(batch)
         step = self.generated.argmin(axis=1).astype(jnp.int32)
-        slots = step[:, None] * num_beams + jnp.arange(num_beams, dtype=jnp.int32)[None]
+        cells = step[:, None] * num_beams + jnp.arange(num_beams, dtype=jnp.int32)[None]
         generated = self.generated.at[rows, step].set(tokens.regroup(batch).position[:, 0])
-        ancestors = self.ancestors.at[rows, :, step].set(slots)
+        ancestors = self.ancestors.at[rows, :, step].set(cells)
         placement = Placement(
-            slots=slots, prompt=_as_tokens(self.prompt), generated=_as_tokens(generated), ancestors=ancestors
+            cells=cells, prompt=_as_tokens(self.prompt), generated=_as_tokens(generated), ancestors=ancestors
         )
         return self.replace(generated=generated, ancestors=ancestors), placement
 
-    def _place_in_shared(self, tokens: Tokens) -> tuple["SlotTable", Placement]:
-        """The beams take the lowest slots that none of them descends from."""
+    def _place_in_shared(self, tokens: Tokens) -> tuple["CellTable", Placement]:
+        """The beams take the lowest cells that none of them descends from."""
         assert self.generated is not None and self.lineage is not None
         batch, num_beams, capacity = self.lineage.shape
         position = tokens.regroup(batch).position
@@ -163,11 +163,11 @@ class SlotTable(struct.PyTreeNode):
         if self.window:
             lineage &= self.generated[:, None, :] > position[:, :, None] - self.window
         free = ~lineage.any(axis=1)
-        slots = _lowest_free_slots(free, num_beams)
-        lineage |= slots[:, :, None] == jnp.arange(capacity)[None, None, :]
+        cells = _lowest_free_cells(free, num_beams)
+        lineage |= cells[:, :, None] == jnp.arange(capacity)[None, None, :]
         generated = jnp.where(free, -1, self.generated)
-        generated = generated.at[jnp.arange(batch)[:, None], slots].set(position, mode="drop")
+        generated = generated.at[jnp.arange(batch)[:, None], cells].set(position, mode="drop")
         placement = Placement(
-            slots=slots, prompt=_as_tokens(self.prompt), generated=_as_tokens(generated), lineage=lineage
+            cells=cells, prompt=_as_tokens(self.prompt), generated=_as_tokens(generated), lineage=lineage
         )
         return self.replace(generated=generated, lineage=lineage), placement
