@@ -4,8 +4,6 @@
 on every call, its arrays become arguments, and the program is looked up by what the trace computes.
 """
 
-import dataclasses
-import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -15,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from .bounded import kept
 from .prefixes import is_traced
 
 # These primitives also hold rules for differentiating and batching, which are made anew in each trace and never run.
@@ -57,16 +56,7 @@ def _jaxpr_key(jaxpr: Any) -> Hashable:
     return inputs, tuple(map(equation, jaxpr.eqns)), tuple(map(atom, jaxpr.outvars))
 
 
-@dataclasses.dataclass(frozen=True)
-class _Computation:
-    key: Hashable
-    jaxpr: Any = dataclasses.field(compare=False)
-
-
-@functools.lru_cache(maxsize=16)
-def _program(computation: _Computation) -> Callable[..., Any]:
-    jaxpr = computation.jaxpr
-
+def _program(jaxpr: Any) -> Callable[..., Any]:
     @jax.jit
     def search(constants: list[Any], arguments: list[Any]) -> list[Any]:
         return jax.core.eval_jaxpr(jaxpr, constants, *arguments)
@@ -84,5 +74,5 @@ def run_compiled(function: Callable[..., Any], *arguments: Any) -> Any:
     if is_traced(*traced.consts):
         outputs = jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *leaves)
     else:
-        outputs = _program(_Computation(_jaxpr_key(traced.jaxpr), traced.jaxpr))(traced.consts, leaves)
+        outputs = kept(_jaxpr_key(traced.jaxpr), lambda: _program(traced.jaxpr))(traced.consts, leaves)
     return jax.tree.unflatten(jax.tree.structure(shapes), outputs)

@@ -11,7 +11,6 @@ from .plan import Plan
 from .state import Finished, Move, SearchState, pick
 
 
-@jax.jit
 def finish(plan: Plan, state: SearchState) -> Hypotheses:
     """Each row's results, which for a row that is not done are those so far."""
     strategy = plan.strategy

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from . import cache as caches
+from .bounded import bounded_jit
 from .partition import Partitioned
 from .prefixes import checked_prefix, is_traced, last_tokens, token_list
 from .scores import Steppable, gives_logits
@@ -61,7 +62,7 @@ def score(
     return forced_log_probs(model, cache, prefix, lengths, tokens.astype(np.int32), counts.astype(np.int32), room)
 
 
-@jax.jit
+@bounded_jit()
 def forced_log_probs(
     model: Partitioned, cache: Any, prefix: Array, lengths: Array, tokens: Array, counts: Array, room: Array
 ) -> Float[Array, "batch count steps"]:

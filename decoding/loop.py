@@ -27,7 +27,6 @@ from .step import Step
 from .top_k import log_total
 
 
-@jax.jit
 def init(
     plan: Plan,
     cache: Any,

@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Int
 from ..configs.sampling import Sampling
 from ..configs.search import BeamSearch, Greedy, Search
 from . import cache as caches
+from .bounded import BoundedJit
 from .closures import run_compiled
 from .finish import finish
 from .hypotheses import Hypotheses
@@ -112,7 +113,7 @@ def search(
     if plan.observes and isinstance(tokens_to_scores, DecoderScores):
         tokens_to_scores = tokens_to_scores.replace(attention=True)
     limit = _room(cache, settings.limit(lengths), lengths)
-    state = init(plan, cache, prefix, _writable_lengths(cache, lengths), settings, limit)
+    state = _init(plan, cache, prefix, _writable_lengths(cache, lengths), settings, limit)
 
     def checked(token_ids: Array, cache: Any) -> tuple[Any, ...]:
         # Only the scores tell the vocabulary's size.
@@ -129,7 +130,7 @@ def search(
     if loop == "python":
         while not state.done.all():
             state = step(plan, tokens_to_scores if is_argument else checked, state)
-        return finish(plan, state)
+        return _finish(plan, state)
     if is_argument:
         return _run_with_decoder(plan, tokens_to_scores, state)
     return run_compiled(lambda plan, state: _run(plan, checked, state), plan, state)
@@ -180,4 +181,6 @@ def _run(plan: Plan, tokens_to_scores: TokensToScores, state: SearchState) -> Hy
     return finish(plan, state)
 
 
-_run_with_decoder = jax.jit(_run)
+_init = BoundedJit(init)
+_finish = BoundedJit(finish)
+_run_with_decoder = BoundedJit(_run)

@@ -54,12 +54,14 @@ class Lane:
         self._plan = jax.device_put(plan, replica.mesh and NamedSharding(replica.mesh, PartitionSpec()))
         self._slots = slots
         self._waiting = waiting
-        self._state = programs.start(self._plan, self._mesh, self._model, first.staged, first.row, slots)
+        self._state = programs.start(self._plan, self._model, first.staged, first.row, mesh=self._mesh, count=slots)
         self._busy = {0: first.request}
         self._arriving: list[_Handover] = []
         self._partner = partner
         # Compiled here, because `advance` may run on another thread, which JAX's context managers do not reach.
-        lowered = programs.advance.lower(self._plan, self._mesh, self._model, self._state, self._is_busy(), np.False_)
+        lowered = programs.advance.lower(
+            self._plan, self._model, self._state, self._is_busy(), np.False_, mesh=self._mesh
+        )
         self._advance = lowered.compile(dict(platform.current().step_compiler_options))
         self._results = programs.results.lower(self._plan, self._record(), np.int32(0)).compile()
         if partner is not None:
@@ -86,7 +88,9 @@ class Lane:
             self._state = self._move(self._state, np.int32(slot), arrival.state, arrival.slot)
             self._busy[slot] = arrival.request
         for slot, ready in zip(self._free(), self._waiting, strict=False):
-            self._state = programs.refill(self._plan, self._mesh, self._state, np.int32(slot), ready.staged, ready.row)
+            self._state = programs.refill(
+                self._plan, self._state, np.int32(slot), ready.staged, ready.row, mesh=self._mesh
+            )
             self._busy[slot] = ready.request
         self._hand_over_if_all_fit()
         return bool(self._busy)

@@ -45,7 +45,7 @@ def fitted(replica: Replica, plan: Plan, shape: Shape, requests: Sequence[Reques
     working = plan.strategy.num_rows * (16 * replica.spec.vocab_size + 64 * plan.steps)
     _require(working, memory, plan, shape)
     staged = prefill.outline(replica, shape, requests)
-    state = programs.start.eval_shape(plan, replica.mesh, replica.model, staged, np.int32(0), shape.slots)
+    state = programs.start.eval_shape(plan, replica.model, staged, np.int32(0), mesh=replica.mesh, count=shape.slots)
     needed = working + sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state)) // shape.slots
     _require(needed, memory, plan, shape)
     return shape.with_slots(min(shape.slots, max(1, memory // 8 // needed))) if may_shrink else shape

@@ -1,6 +1,5 @@
 """Prefills a few requests together, at the sizes of the slots that they will go into."""
 
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from ...decoding import cache as caches
+from ...decoding.bounded import bounded_jit
 from ...decoding.model import Capacity, Source
 from ...decoding.partition import Partitioned
 from ...decoding.prefixes import pad_prefixes
@@ -38,13 +38,14 @@ class Ready(NamedTuple):
 
 
 # An empty prompt reads no weight, and without any the outputs would not be pinned to their device.
-@functools.partial(jax.jit, static_argnames=("capacity", "mesh"), keep_unused=True)
+@bounded_jit(keep_unused=True)
 def _prefill(
     model: Partitioned,
     prefix: Any,
     lengths: Any,
     settings: Settings,
     source: Source | None,
+    *,
     capacity: Capacity,
     mesh: Mesh | None,
 ) -> Staged:
@@ -70,21 +71,22 @@ def _source(shape: Shape, requests: Sequence[Request]) -> Source | None:
 
 
 def _arguments(replica: Replica, shape: Shape, requests: Sequence[Request]) -> tuple[Any, ...]:
-    """Those of `_prefill`. The last request is repeated to fill `shape.staged` rows."""
+    """The arrays that `_prefill` takes. The last request is repeated to fill `shape.staged` rows."""
     batch = [*requests, *[requests[-1]] * (shape.staged - len(requests))]
     prefix, lengths = pad_prefixes([request.prefix for request in batch], width=shape.capacity.prompt + 1)
     settings = jax.tree.map(lambda *rows: np.concatenate(rows), *(request.settings for request in batch))
-    return replica.model, prefix, lengths, settings, _source(shape, batch), shape.capacity, replica.mesh
+    return replica.model, prefix, lengths, settings, _source(shape, batch)
 
 
 def stage(replica: Replica, shape: Shape, requests: Sequence[Request]) -> Staged:
     """Prefills at most `shape.staged` requests."""
-    return _prefill(*_arguments(replica, shape, requests))
+    return _prefill(*_arguments(replica, shape, requests), capacity=shape.capacity, mesh=replica.mesh)
 
 
 def outline(replica: Replica, shape: Shape, requests: Sequence[Request]) -> Staged:
     """The shapes of what `stage` would give for the first of these requests. The real call reuses the trace."""
-    return _prefill.eval_shape(*_arguments(replica, shape, requests[: shape.staged]))
+    arguments = _arguments(replica, shape, requests[: shape.staged])
+    return _prefill.eval_shape(*arguments, capacity=shape.capacity, mesh=replica.mesh)
 
 
 def prefilled(replica: Replica, shape: Shape, requests: Sequence[Request]) -> Iterator[Ready]:

@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Int
 
 from ...decoding import loop
+from ...decoding.bounded import bounded_jit
 from ...decoding.finish import finish
 from ...decoding.hypotheses import Hypotheses
 from ...decoding.partition import Partitioned
@@ -50,38 +51,39 @@ def _started(plan: Plan, staged: Staged, row: Int[Array, ""], count: int) -> Sea
     return jax.tree.map_with_path(_per_row, loop.init(plan, *jax.tree.map_with_path(repeat, staged)))
 
 
-@functools.partial(jax.jit, static_argnames=("mesh", "count"))
+@bounded_jit()
 def start(
-    plan: Plan, mesh: Mesh | None, model: Partitioned, staged: Staged, row: Int[Array, ""], count: int
+    plan: Plan, model: Partitioned, staged: Staged, row: Int[Array, ""], *, mesh: Mesh | None, count: int
 ) -> SearchState:
     """A state with one staged input in every slot."""
     tokens_to_scores = make_tokens_to_scores(model.whole(), attention=True)
     return by_heads(loop.with_room_to_observe(plan, tokens_to_scores, _started(plan, staged, row, count)), mesh)
 
 
-@functools.partial(jax.jit, static_argnames="mesh", donate_argnames="state")
+@bounded_jit(donate_argnums=1)
 def refill(
-    plan: Plan, mesh: Mesh | None, state: SearchState, slot: Int[Array, ""], staged: Staged, row: Int[Array, ""]
+    plan: Plan, state: SearchState, slot: Int[Array, ""], staged: Staged, row: Int[Array, ""], *, mesh: Mesh | None
 ) -> SearchState:
     """Overwrites a slot, since a weight of 0 would not hide a stale NaN. `observed` is only read once rewritten."""
     written = _written(state.replace(observed=None), slot, _started(plan, staged, row, 1))
     return by_heads(written.replace(observed=state.observed), mesh)
 
 
-@functools.partial(jax.jit, donate_argnames="state")
+@bounded_jit(donate_argnums=0)
 def move(state: SearchState, slot: Int[Array, ""], other: SearchState, other_slot: Int[Array, ""]) -> SearchState:
     """Takes over a search from another lane."""
     return _written(state, slot, _read(other, other_slot))
 
 
-@functools.partial(jax.jit, static_argnames="mesh", donate_argnames="state")
+@bounded_jit(donate_argnums=2)
 def advance(
     plan: Plan,
-    mesh: Mesh | None,
     model: Partitioned,
     state: SearchState,
     busy: Bool[Array, " slots"],
     once: Bool[Array, ""],
+    *,
+    mesh: Mesh | None,
 ) -> SearchState:
     """Steps until a busy slot's search is done, or only `once`."""
     tokens_to_scores = make_tokens_to_scores(model.whole(), attention=plan.observes)
@@ -94,7 +96,7 @@ def advance(
     return by_heads(jax.lax.while_loop(going, functools.partial(loop.step, plan, tokens_to_scores), state), mesh)
 
 
-@jax.jit
+@bounded_jit()
 def results(plan: Plan, state: SearchState, slot: Int[Array, ""]) -> Hypotheses:
     """One slot's results, without the axis for the inputs."""
     return jax.tree.map(lambda leaf: leaf[0], finish(plan, _read(state, slot)))

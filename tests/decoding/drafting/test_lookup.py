@@ -39,7 +39,7 @@ def test_right_drafts_are_all_taken_in_one_pass():
     model, prefix, lengths = tiny.model(), np.full((1, 9), 7), np.array([9])
     plan, settings = make_plan([decodax.Greedy(max_new_tokens=8, logit_bias={7: 99}, prompt_lookup_num_tokens=3)])
     cache = model.prefill_states(prefix, lengths=lengths - 1, max_sequence_length=32)
-    state = loop.init(plan, cache, prefix, lengths, settings, settings.limit(lengths))
+    state = jax.jit(loop.init)(plan, cache, prefix, lengths, settings, settings.limit(lengths))
     state = jax.jit(loop.step)(plan, decodax.make_tokens_to_scores(model), state)
     assert (state.step.tolist(), state.cache.time_step.tolist()) == ([4], [12])
 
