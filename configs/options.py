@@ -1,5 +1,6 @@
 """Joins a checkpoint's generation defaults, a config and keyword options into one search config."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -33,6 +34,7 @@ _ALWAYS_SO = {"use_cache": True}
 START_TOKENS = ("bos_token_id", "decoder_start_token_id")
 _FIELDS = frozenset((*BeamSearch.field_names(), *EntropySampling.field_names()))
 _ENTROPY_FIELDS = frozenset(EntropySampling.field_names()) - set(Sampling.field_names())
+_DEFAULTS = {field.name: field.default for kind in (BeamSearch, EntropySampling) for field in dataclasses.fields(kind)}
 KNOWN = frozenset((*_FIELDS, "do_sample", *START_TOKENS, *_UNSUPPORTED))
 
 _SAME_LIMIT = {"max_length": "max_new_tokens", "min_length": "min_new_tokens"}
@@ -153,10 +155,14 @@ def resolve(
     given = _over({name: value for name, value in of_config.items() if name not in unset}, options)
     _check_given(kind, given, defaults)
     merged = _over(_inherited(kind, defaults, given), given)
-    fields = {name: value for name, value in merged.items() if name in kind.field_names() and value is not None}
+    fields: dict[str, Any] = {name: merged[name] for name in kind.field_names() if merged.get(name) is not None}
     for total, new in _SAME_LIMIT.items():
         if new in fields:
             fields.pop(total, None)
+    if isinstance(config, kind):
+        # Left out, a field that an option has unset would go back to a subclass's own default.
+        changed = {field.name for field in dataclasses.fields(kind) if field.default != _DEFAULTS.get(field.name)}
+        fields = dict.fromkeys(changed.difference(unset)) | fields
     search = kind(**fields)
     if vocab_size is None or "eos_token_id" in given:
         return search

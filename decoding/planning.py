@@ -1,6 +1,6 @@
 """Divides search configs into a plan, which compiles, and per-row numbers, which do not."""
 
-import dataclasses
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -65,10 +65,16 @@ def _is_penalized(config: Search) -> bool:
     return bool(added) or config.repetition_penalty not in (None, 1)
 
 
+def _without_numbers(config: Search) -> Search:
+    """A copy with None for each per-input number. It is not validated, since its class may not allow that."""
+    blank = copy.copy(config)
+    vars(blank).update(dict.fromkeys(_PER_INPUT + build_strategy(config).per_input))
+    return blank
+
+
 def _common_config(configs: Sequence[Search]) -> Search:
     """What the configs are without their per-input numbers, which must be one thing."""
-    blank = {field.name: field.default for field in dataclasses.fields(Search) if field.name in _PER_INPUT}
-    search, *others = {build_strategy(config).without_numbers().override(blank) for config in configs}
+    search, *others = set(map(_without_numbers, configs))
     strategy = build_strategy(search)
     if others:
         raise ValueError(f"the configs of one call may differ only in {', '.join(_PER_INPUT + strategy.per_input)}")

@@ -1,6 +1,5 @@
 """The protocol of strategies: what chooses each row's next token."""
 
-import dataclasses
 import functools
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +20,7 @@ class Strategy:
     Processors, stop rules, constraints, length limits, `Generator` and `Evaluator` then work with it.
 
     Attributes:
-        config: The config, with the defaults of its class in place of the numbers that differ for each input.
+        config: The config, with None in place of the numbers that differ for each input.
         num_rows: How many sequences each input has at once.
         reorders: Whether a row may continue another row of its input, as beams do. Only the first row then starts live.
         needs_key: Whether it draws at random, from `step.keys`.
@@ -62,11 +61,6 @@ class Strategy:
     def numbers(self) -> Any:
         """One input's `per_input` numbers, as a pytree of NumPy scalars."""
         return {name: np.asarray(getattr(self.config, name)) for name in self.per_input}
-
-    def without_numbers(self) -> Search:
-        """The config that inputs which differ only in their `per_input` numbers have in common."""
-        fields = dataclasses.fields(self.config)
-        return self.config.override({field.name: field.default for field in fields if field.name in self.per_input})
 
     def temperature(self, step: "Step") -> Float[Array, " rows"] | float:
         """What the scores are divided by before the processors that come after the temperature."""

@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 
 from ..configs import options, serialization
 from ..configs.models import ModelConfig
-from ..layers.models.whole import Model, weight_dtype
+from ..layers.models.whole import WholeModel, weight_dtype
 from . import defaults, files, staging, tensors, tokenizer
 from .bart import BART
 from .family import Family
@@ -40,7 +40,7 @@ class Checkpoint:
         unused_defaults: The rest of generation_config.json, which saving writes back.
     """
 
-    model: Model
+    model: WholeModel
     tokenizer: Any
     defaults: dict[str, Any]
     tokenizer_config: dict[str, Any]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from ..layers.models.whole import Model
+from ..layers.models.whole import WholeModel
 from ..layers.weights.matrix import Matrix
 from .family import Family
 
@@ -92,14 +92,14 @@ def _dotted(path: tuple[Any, ...] | list[Any]) -> str:
     return ".".join(str(key) for key in path)
 
 
-def _module_at(model: Model, path: tuple[Any, ...]) -> Any:
+def _module_at(model: WholeModel, path: tuple[Any, ...]) -> Any:
     module: Any = model
     for key in path:
         module = module[key] if isinstance(key, int) else getattr(module, key)
     return module
 
 
-def _family_link(model: Model, path: tuple[Any, ...], shape: tuple[int, ...], family: Family) -> Link:
+def _family_link(model: WholeModel, path: tuple[Any, ...], shape: tuple[int, ...], family: Family) -> Link:
     keys = ["{}" if isinstance(key, int) else key for key in path]
     *module, parameter = keys
     if _dotted(keys) in family.tensors:
@@ -118,7 +118,7 @@ def _family_link(model: Model, path: tuple[Any, ...], shape: tuple[int, ...], fa
     return Link(names, shape, kv_heads=attention.kv_heads, shares=shares, transposed=family.transposed)
 
 
-def links_of(model: Model, family: Family | None) -> list[Linked]:
+def links_of(model: WholeModel, family: Family | None) -> list[Linked]:
     """Each of a model's variables, linked to a family's tensors or, without a family, to its own path."""
     linked = []
     for path, variable in nnx.to_flat_state(nnx.state(model)):

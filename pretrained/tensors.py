@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from ..configs.models import EncoderDecoderConfig, ModelConfig
-from ..layers.models.whole import Model, build
+from ..layers.models.whole import WholeModel, build
 from ..layers.sharding import weight_shardings
 from ..layers.weights.matrix import Matrix
 from .family import Family
@@ -27,11 +27,11 @@ def _listed(names: Iterable[str]) -> str:
     return ", ".join(names[:5]) + more
 
 
-def _own_links(model: Model) -> set[Link]:
+def _own_links(model: WholeModel) -> set[Link]:
     return {linked.link for linked in links_of(model, None)}
 
 
-def _check_fits_its_config(model: Model) -> None:
+def _check_fits_its_config(model: WholeModel) -> None:
     rebuilt = nnx.eval_shape(lambda: build(model.config))
     differing = _own_links(model) ^ _own_links(rebuilt)
     if differing:
@@ -39,7 +39,7 @@ def _check_fits_its_config(model: Model) -> None:
         raise ValueError(f"the model no longer fits its config, so it could not be loaded again: see {names}")
 
 
-def export(model: Model, family: Family | None) -> dict[str, np.ndarray]:
+def export(model: WholeModel, family: Family | None) -> dict[str, np.ndarray]:
     """A model's tensors under a family's names or, without one, under our own paths."""
     _check_fits_its_config(model)
     tensors = {}
@@ -111,7 +111,9 @@ def _read_value(variable: nnx.Variable, link: Link, stored: dict[str, str], weig
     return jax.tree.map(np.ascontiguousarray, packed)
 
 
-def restore(config: ModelConfig, family: Family | None, weights: Weights, dtype: DTypeLike, mesh: Mesh | None) -> Model:
+def restore(
+    config: ModelConfig, family: Family | None, weights: Weights, dtype: DTypeLike, mesh: Mesh | None
+) -> WholeModel:
     """Builds the model around the stored tensors, holding one at a time beside it."""
     if family is None:
         stored = {name: name for name in weights.names}

@@ -3,28 +3,26 @@
 import dataclasses
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from jax.typing import DTypeLike
 
-from ..layers.models.whole import Model
+from ..layers.models.whole import WholeModel
 from ..pretrained import checkpoint
 from .engine import scoring
 from .engine.devices import check_mesh, outside_mesh, replicas
+from .engine.requests import Request
 from .errors import BadInput
 from .models.stacks import as_model
 from .pipeline import Call, Job, Pipeline
 from .progress import with_progress
 from .results import Result, results_of
-from .text.inputs import Continuation, Input, as_batch, inputs_of
+from .text.batches import Input, as_batch, each_input, in_runs, inputs_of
+from .text.inputs import Continuation
 from .text.streaming import TextStream
 from .text.tokenizer import LazyTokenizer, TextOptions
-
-# `generate_each` reads this many inputs ahead, or fewer if they are long, so that results keep coming.
-READ_AHEAD = 256
-_READ_AHEAD_CHARACTERS = 2**16
 
 
 class Generator:
@@ -156,7 +154,7 @@ class Generator:
         spec = as_model(self.model).spec
         items = [inputs] if isinstance(inputs, str) else inputs
         first = 0
-        for some in _runs(_each_input(items, decoder_prefix, cross_attention_data, cross_attention_logit_biases)):
+        for some in in_runs(each_input(items, decoder_prefix, cross_attention_data, cross_attention_logit_biases)):
             try:
                 job = pipeline.prepare(spec, some, first)
             except BadInput as error:
@@ -207,12 +205,12 @@ class Generator:
         for task, found in with_progress(scoring.log_probs(replicas(model, self.mesh), tasks), len(tasks), progress):
             index = task.request.index
             for rank, log_probs in zip(task.ranks, found, strict=True):
-                results[index][rank] = self._scored(pipeline, wanted[index][rank], log_probs)
+                results[index][rank] = self._scored(pipeline, task.request, wanted[index][rank], log_probs)
         return results
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes the weights, config, defaults and tokenizer. transformers opens a model of a known family."""
-        if not isinstance(self.model, Model):
+        if not isinstance(self.model, WholeModel):
             raise TypeError(f"only a Decoder or an EncoderDecoder can be saved, not a {type(self.model).__name__}")
         whole = checkpoint.Checkpoint(
             model=self.model,
@@ -247,43 +245,19 @@ class Generator:
             results[answer.request.index - job.first] = results_of(answer, pipeline.text)
         return results
 
-    def _scored(self, pipeline: Pipeline, continuation: Continuation, log_probs: list[float]) -> Result:
+    def _scored(
+        self, pipeline: Pipeline, request: Request, continuation: Continuation, log_probs: list[float]
+    ) -> Result:
         tokens = continuation.tokens
         total = math.fsum(log_probs)
         ends = bool(tokens) and tokens[-1] in np.ravel(self.defaults.get("eos_token_id")).tolist()
         return Result(
-            text=pipeline.text(continuation.prefix, tokens) if continuation.text is None else continuation.text,
+            text=pipeline.text(request, tokens) if continuation.text is None else continuation.text,
             tokens=tokens,
             score=total,
             token_log_probs=log_probs,
             finish_reason="nan" if math.isnan(total) else "eos" if ends else "length",
         )
-
-
-def _each_input(items: Iterable[Any], decoder_prefix: Any, data: Any, biases: Any) -> Iterator[Input]:
-    named = {"cross_attention_data": data, "cross_attention_logit_biases": biases}
-    companions = {name: values for name, values in named.items() if values is not None}
-    for item, *values in zip(items, *companions.values(), strict=True):
-        yield Input(item, decoder_prefix, **dict(zip(companions, values, strict=True)))
-
-
-def _runs(inputs: Iterable[Input]) -> Iterator[list[Input]]:
-    """The inputs, a few hundred at a time."""
-    run: list[Input] = []
-    size = 0
-    try:
-        for given in inputs:
-            run.append(given)
-            size += len(given.item) if isinstance(given.item, Sized) else 0
-            if len(run) == READ_AHEAD or size > _READ_AHEAD_CHARACTERS:
-                yield run
-                run = []
-                size = 0
-    except ValueError:
-        # What was read before a bad line is still answered.
-        yield run
-        raise
-    yield run
 
 
 def load(

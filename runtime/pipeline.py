@@ -25,7 +25,8 @@ from .engine.shapes import bucket
 from .errors import BadInput, about_input
 from .models.stacks import as_model
 from .progress import with_progress
-from .text.inputs import Continuation, Input, InputReader, checked_biases
+from .text.batches import Input
+from .text.inputs import Continuation, InputReader, checked_biases
 from .text.joins import text_after
 from .text.tokenizer import CallTokenizer, TextOptions
 
@@ -138,7 +139,15 @@ class Pipeline:
             with about_input(index, _BIASES):
                 biases = checked_biases(given.cross_attention_logit_biases, spec, source, fed)
             own = structure.unflatten(leaf[row : row + 1] for leaf in leaves)
-            requests.append(Request(index=index, source=source, prefix=prompt.ids, biases=biases, settings=own))
+            request = Request(
+                index=index,
+                source=source,
+                prefix=prompt.ids,
+                biases=biases,
+                settings=own,
+                constrained=config.constraint is not None,
+            )
+            requests.append(request)
             longest = max(longest, min(steps, spec.max_positions or steps))
         _check_sources_agree(requests)
         return Job(plan.replace(steps=bucket(longest, 8, fine_from=128), always_answers=True), requests, first)
@@ -180,11 +189,14 @@ class Pipeline:
         )
         return with_progress(answers, len(job.requests), self.call.progress, job.first)
 
-    def text(self, prefix: Sequence[int], tokens: Sequence[int]) -> str | None:
-        """What the tokens add to the text of the decoder's prefix. None if there is no tokenizer."""
+    def text(self, request: Request, tokens: Sequence[int]) -> str | None:
+        """What the tokens add to the text of a request's prefix. None if there is no tokenizer."""
         vocabulary = self.tokenizer.vocabulary
+        if vocabulary is None:
+            return None
         skip_special = self.call.text.skip_special_tokens is not False
-        return None if vocabulary is None else text_after(vocabulary, prefix, tokens, skip_special)
+        # Cleaning up spaces could break what a constraint has made hold.
+        return text_after(vocabulary, request.prefix, tokens, skip_special, clean_up=not request.constrained)
 
     def _reader(self, spec: ModelSpec) -> InputReader:
         options = self.call.options

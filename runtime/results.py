@@ -10,6 +10,7 @@ from jaxtyping import Float
 
 from ..decoding.metrics import Metrics
 from .engine.lane import Answer
+from .engine.requests import Request
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,8 +45,8 @@ def _cut(weights: np.ndarray | None, width: int) -> np.ndarray | None:
     return None if weights is None else weights[..., :width].copy()
 
 
-def results_of(answer: Answer, text_of: Callable[[Sequence[int], Sequence[int]], str | None]) -> list[Result]:
-    """One input's results. `text_of(prefix, tokens)` writes their texts."""
+def results_of(answer: Answer, text_of: Callable[[Request, Sequence[int]], str | None]) -> list[Result]:
+    """One input's results. `text_of(request, tokens)` writes their texts."""
     request, found = answer
 
     def result(rank: int, length: int) -> Result:
@@ -54,7 +55,7 @@ def results_of(answer: Answer, text_of: Callable[[Sequence[int], Sequence[int]],
 
         tokens = own(found.tokens).tolist()
         return Result(
-            text=text_of(request.prefix, tokens),
+            text=text_of(request, tokens),
             tokens=tokens,
             score=float(found.scores[rank]),
             token_log_probs=own(found.token_log_probs).tolist(),

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
-from ...configs.search import BeamSearch, Search
+from ...configs.search import BeamSearch
 from ..constraints.enforce import meets
 from ..endings import as_finished, cut_reason, ending, failure, is_eos
 from ..hypotheses import DEAD_END, EMPTY
@@ -67,10 +67,6 @@ class Beams(Strategy):
 
     def numbers(self) -> Penalties:
         return Penalties(as_number(self.config.length_penalty, 1), as_number(self.config.diversity_penalty))
-
-    def without_numbers(self) -> Search:
-        # Groups are not valid without a penalty.
-        return self.config.override(length_penalty=None, diversity_penalty=1 if self.config.diversity_penalty else None)
 
     def init(self, context: Context) -> BeamState:
         batch = len(context.step) // self.num_rows

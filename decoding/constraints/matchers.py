@@ -13,18 +13,8 @@ from jaxtyping import Bool, Int, UInt8, UInt32
 from ...configs.constraints import JsonSchema, Regex
 from ...configs.extras import require
 from ..vocabulary import Vocabulary
+from .schemas import prepared
 
-# Whatever a schema's own "x-guidance" says, nothing is approximated. Free white space would let a model idle for ever.
-_JSON_OPTIONS = {
-    "lenient": False,
-    "coerce_one_of": False,
-    # With \u, a property could be given a second time under another spelling, and with any value.
-    "json_allowed_escapes": '"\\bfnrt',
-    "whitespace_flexible": False,
-    "whitespace_pattern": None,
-    "item_separator": ", ?",
-    "key_separator": ": ?",
-}
 # Matchers are kept for this many calls: a step's parents, in each of the searches that may be running at once.
 _CALLS_KEPT = 8
 
@@ -36,23 +26,13 @@ def _llguidance() -> Any:
     return llguidance
 
 
-def _countable(schema: dict[str, Any]) -> dict[str, Any]:
-    """The schema, unless it counts properties: llguidance would count one name twice."""
-    least = schema.get("minProperties")
-    if isinstance(least, int) and least > max(1, len(schema.get("required", ()))):
-        raise ValueError(f"the JsonSchema cannot be enforced: minProperties={least}; list the properties as required")
-    return schema
-
-
 def grammar_of(constraint: Regex | JsonSchema, lead: str) -> str:
     """The constraint in llguidance's Lark dialect, after the Lark expression `lead`."""
     if isinstance(constraint, Regex):
         [grammar] = json.loads(_llguidance().LLMatcher.grammar_from_regex(constraint.pattern))["grammars"]
         body = grammar["lark_grammar"].removeprefix("start:")
     else:
-        body = "%json " + json.dumps(
-            json.loads(constraint.schema, object_hook=_countable) | {"x-guidance": _JSON_OPTIONS}
-        )
+        body = "%json " + json.dumps(prepared(json.loads(constraint.schema)))
     # Without the option, fixed text could be spelled in one way only, which need not be the model's.
     return f'%llguidance {{"no_forcing": true}}\nstart: {lead} body\nbody: {body}'
 

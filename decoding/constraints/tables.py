@@ -101,7 +101,8 @@ def constraints_of(
             grammars.append(_grammar(wanted.constraint, vocabulary, opening))
 
     def start(wanted: Wanted) -> Start:
-        within, opening = (wanted, False), (wanted, drops_space)
+        within = (wanted, False)
+        opening = (wanted, drops_space)
         return Start(*np.array([nodes[within], indices[within], nodes[opening], indices[opening]], np.int32))
 
     tables: dict[str, Any] = {

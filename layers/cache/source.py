@@ -37,16 +37,16 @@ def checked_biases(
     return biases
 
 
-class Source(struct.PyTreeNode):
+class SourceState(struct.PyTreeNode):
     """Each input's source tokens, and its table of biases by target position. Beams share both."""
 
     tokens: Tokens
     biases: Float[Array, "batch #heads #target source"] | None
 
-    def fork(self, num_beams: int, steps: int) -> "Source":
+    def fork(self, num_beams: int, steps: int) -> "SourceState":
         return self
 
-    def follow(self, parents: Int[AnyArray, "batch beams"]) -> "Source":
+    def follow(self, parents: Int[AnyArray, "batch beams"]) -> "SourceState":
         return self
 
     @property

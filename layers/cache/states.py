@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Int
 from ..checks import AnyArray, refuse
 from .cells import CellTable
 from .keys import KeyValueCache, Stored
-from .source import Source
+from .source import SourceState
 
 
 def key_value_caches(layers: Any) -> list[KeyValueCache]:
@@ -42,7 +42,7 @@ class DecoderStates(struct.PyTreeNode):
     max_length: Int[Array, " rows"]
     tables: dict[int, CellTable]
     layers: tuple[Any, ...]
-    source: Source | None
+    source: SourceState | None
 
     @property
     def looks_ahead(self) -> bool:

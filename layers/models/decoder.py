@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 from ...configs.masks import MaskFunction, PrefixLM
 from ...configs.models import DecoderConfig
 from ..attention import observed
-from ..cache.source import Source, checked_biases
+from ..cache.source import SourceState, checked_biases
 from ..cache.states import DecoderStates, key_value_caches
 from ..checks import Unchecked, as_token_ids, concrete, row_lengths
 from ..protocol import LayerContext, StateSpec
@@ -29,7 +29,7 @@ class _CrossInputs(NamedTuple):
     """The checked inputs of cross-attention. `data` is zero under padding."""
 
     data: Float[Array, "batch source dim"]
-    source: Source
+    source: SourceState
 
 
 class Decoder(Stack):
@@ -206,7 +206,7 @@ class Decoder(Stack):
             biases = checked_biases(biases, rows=batch, heads=config.num_heads, source=size)
         tokens = Tokens.of(batch, size, lengths=lengths, segment_ids=segment_ids)
         # A weight of 0 does not hide a NaN under padding.
-        return _CrossInputs(jnp.where(tokens.real[:, :, None], data, 0), Source(tokens, biases))
+        return _CrossInputs(jnp.where(tokens.real[:, :, None], data, 0), SourceState(tokens, biases))
 
 
 @functools.partial(jax.jit, static_argnames="observing")

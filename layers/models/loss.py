@@ -8,7 +8,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from ..checks import Unchecked, as_token_ids, refuse
 from ..tokens import Tokens
-from .whole import EncoderDecoder, Model
+from .whole import EncoderDecoder, WholeModel
 
 
 def shift_targets(
@@ -60,7 +60,7 @@ def _weighted_mean(losses: Float[Array, "batch length"], weights: Float[Array, "
 
 
 def teacher_forced_loss(
-    model: Model,
+    model: WholeModel,
     target_ids: Int[ArrayLike, "batch length"] | Unchecked,
     *,
     lengths: Int[ArrayLike, " batch"] | Unchecked | None = None,

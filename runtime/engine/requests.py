@@ -16,6 +16,7 @@ class Request:
         index: Its place among the inputs of its call.
         source: Token ids [length] or float features [length, ...], for a model that takes a source.
         settings: With one row.
+        constrained: Whether its output is under a constraint.
     """
 
     index: int
@@ -23,6 +24,7 @@ class Request:
     settings: Settings
     source: np.ndarray | None = None
     biases: Float[np.ndarray, "heads target source"] | None = None
+    constrained: bool = False
 
     @property
     def source_length(self) -> int:

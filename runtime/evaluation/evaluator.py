@@ -10,7 +10,7 @@ from ...decoding.model import ModelSpec
 from ..engine.devices import check_mesh, outside_mesh
 from ..models.stacks import as_model
 from ..pipeline import Call, Job, Pipeline
-from ..text.inputs import Input, as_batch, inputs_of
+from ..text.batches import Input, as_batch, inputs_of
 from ..text.tokenizer import LazyTokenizer
 from .metrics import Metric, build_metric, check_metrics
 from .processes import from_all, whole_set
@@ -90,6 +90,8 @@ class Evaluator:
         cross_attention_logit_biases: Any = None,
         **options: Any,
     ) -> None:
+        if isinstance(config, list | tuple):
+            raise TypeError("an evaluation takes one config for all its examples, got a list")
         sources = as_batch(sources)
         prefixes = [decoder_prefix] * len(sources)
         self._inputs = inputs_of(sources, prefixes, cross_attention_data, cross_attention_logit_biases)

@@ -24,6 +24,7 @@ class Texts:
     eos: tuple[int, ...]
     framing: frozenset[int]
     skip_special: bool
+    clean_up: bool = False
 
     @classmethod
     def of(cls, pipeline: Pipeline, config: Search, references: Sequence[Sequence[Any]]) -> "Texts":
@@ -40,7 +41,13 @@ class Texts:
             meaningful = vocabulary.special_ids - framing
             rows = (_ids(index, one) for index, several in enumerate(references) for one in several)
             skip_special = all(meaningful.isdisjoint(row) for row in rows)
-        return cls(vocabulary=vocabulary, eos=eos, framing=framing, skip_special=skip_special)
+        return cls(
+            vocabulary=vocabulary,
+            eos=eos,
+            framing=framing,
+            skip_special=skip_special,
+            clean_up=config.constraint is None,
+        )
 
     def of_ids(self, prefix: list[int], tokens: list[int]) -> str:
         """The text of tokens that follow a decoder's prefix."""
@@ -50,7 +57,7 @@ class Texts:
         # A start token may be any special one, and adds no text here.
         before = list(itertools.dropwhile(self.vocabulary.special_ids.__contains__, prefix))
         after = [token for token in tokens if token not in self.framing]
-        return text_after(self.vocabulary, before, after, self.skip_special)
+        return text_after(self.vocabulary, before, after, self.skip_special, self.clean_up)
 
     def reference(self, index: int, prefix: list[int], given: Any) -> str:
         """The text of an example's reference, which is given as a text or as ids."""

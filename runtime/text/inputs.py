@@ -1,7 +1,6 @@
 """From a caller's texts, ids, messages or features to checked token ids and arrays."""
 
 import dataclasses
-import numbers
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -15,18 +14,10 @@ from ...decoding.prefixes import token_list
 from ...decoding.vocabulary import Frame, Vocabulary
 from ..errors import TooLong, about_input
 from . import chat
+from .batches import Input, as_batch, is_features
 from .joins import Prompt, continued, shared_length
 from .limits import check_text
 from .tokenizer import CallTokenizer, TextOptions
-
-
-class Input(NamedTuple):
-    """One input as the caller gave it, with what goes with it."""
-
-    item: Any
-    decoder_prefix: Any = None
-    cross_attention_data: Any = None
-    cross_attention_logit_biases: Any = None
 
 
 class Reading(NamedTuple):
@@ -42,23 +33,6 @@ class Continuation(NamedTuple):
     prefix: list[int]
     tokens: list[int]
     text: str | None = None
-
-
-def is_features(item: Any) -> bool:
-    """Whether it is one input's float array [length, ...]."""
-    return getattr(item, "ndim", 0) >= 2 and jnp.issubdtype(item.dtype, jnp.floating)
-
-
-def as_batch(inputs: Any) -> list[Any]:
-    """A lone text, id list, conversation or matrix of features becomes a batch of one."""
-    if isinstance(inputs, str):
-        return [inputs]
-    if isinstance(inputs, Mapping | bytes):
-        raise ValueError(f"inputs must be a list of texts, id lists or conversations, got {type(inputs).__name__}")
-    if is_features(inputs):
-        return [inputs] if inputs.ndim == 2 else list(np.asarray(inputs))
-    inputs = inputs.tolist() if hasattr(inputs, "tolist") else list(inputs)
-    return [inputs] if inputs and all(isinstance(item, numbers.Number | Mapping) for item in inputs) else inputs
 
 
 def _check_length(length: int, limit: int | None, kind: type[ValueError] = ValueError, what: str = "tokens") -> None:
@@ -87,17 +61,20 @@ class InputReader:
         if given.cross_attention_data is not None:
             with about_input(index, "the cross_attention_data"):
                 features = self._features(np.asarray(given.cross_attention_data))
-            return Reading(features, self._prompt(index, given, search))
+            if not self._is_target(given):
+                return Reading(features, self._prompt(index, given, search))
+            with about_input(index):
+                return Reading(features, Prompt(self._decoder_prefix([given.item, given.decoder_prefix], search)))
         if source is None:
             return Reading(None, self._prompt(index, given, search))
         with about_input(index):
             values = self._features(given.item) if is_features(given.item) else self._source_ids(given.item, source)
         with about_input(index, "the decoder prefix"):
-            return Reading(values, Prompt(self._decoder_prefix(given.decoder_prefix, search)))
+            return Reading(values, Prompt(self._decoder_prefix([given.decoder_prefix], search)))
 
     def continuations(self, index: int, given: Input, prefix: Prompt, wanted: Any) -> list[Continuation]:
         """What to score after an input: one text or id list, or each in a list of them."""
-        is_target = self.spec.source is not None and given.cross_attention_data is None
+        is_target = self._is_target(given)
         found = []
         for rank, item in enumerate(as_batch(wanted) or [[]]):
             with about_input(index, f"continuation {rank}"):
@@ -106,6 +83,11 @@ class InputReader:
                 _check_length(length, self.spec.max_positions, what="tokens with what precedes it")
             found.append(one)
         return found
+
+    def _is_target(self, given: Input) -> bool:
+        """Whether the decoder begins with a start token and writes a text of its own, or continues a prompt."""
+        source = self.spec.source
+        return source is not None and (given.cross_attention_data is None or source.start_token_id is not None)
 
     def _continuation(self, prefix: Prompt, item: Any, is_target: bool) -> Continuation:
         size = self.spec.vocab_size
@@ -176,10 +158,12 @@ class InputReader:
             _check_length(len(item), source.max_positions, too_long, "rows")
         return np.asarray(item, np.float32)[: source.max_positions]
 
-    def _decoder_prefix(self, item: Any, search: Search) -> list[int]:
+    def _decoder_prefix(self, parts: list[Any], search: Search) -> list[int]:
         """The start token, any forced first token, and the caller's. One that has the start token is taken as it is."""
         assert self.spec.source is not None
-        tail = [] if item is None else self._followed_by(Prompt([]), item)
+        tail: list[int] = []
+        for part in parts:
+            tail = tail if part is None else self._followed_by(Prompt(tail), part)
         start = self._start("decoder_start_token_id", self.spec.source.start_token_id) or self._start("bos_token_id")
         if not start and not tail:
             raise ValueError("is missing, and the model has no start token; give it one, or decoder_start_token_id")
@@ -255,14 +239,3 @@ def checked_biases(given: Any, spec: ModelSpec, source: np.ndarray | None, rows:
     if biases.shape[1] != 1 and biases.shape[1] < rows:
         raise ValueError(f"cover {biases.shape[1]} steps, and {rows} are needed; extend them or lower max_new_tokens")
     return biases[:, :rows].astype(np.float32)
-
-
-def inputs_of(items: Any, prefixes: Any, data: Any, biases: Any) -> list[Input]:
-    """The inputs of a call. Each of the other arguments is None, or has an entry for each item."""
-    items = as_batch(items)
-    named = {"decoder_prefixes": prefixes, "cross_attention_data": data, "cross_attention_logit_biases": biases}
-    for name, values in named.items():
-        if isinstance(values, str) or (values is not None and len(values) != len(items)):
-            raise ValueError(f"{name} must be a list with one entry for each of the {len(items)} inputs")
-    columns = [[None] * len(items) if values is None else values for values in named.values()]
-    return [Input(*row) for row in zip(items, *columns, strict=True)]

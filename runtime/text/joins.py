@@ -57,21 +57,23 @@ def _whole_characters(vocabulary: Vocabulary, ids: list[int]) -> list[int]:
     return mended
 
 
-def _decode(vocabulary: Vocabulary, ids: list[int], skip_special: bool) -> str:
-    [text] = vocabulary.decode([ids], skip_special, clean_up=True)
-    if "\ufffd" in text:
-        [text] = vocabulary.decode([_whole_characters(vocabulary, ids)], skip_special, clean_up=True)
-    return text
+def text_after(
+    vocabulary: Vocabulary, before: Sequence[int], tokens: Sequence[int], skip_special: bool, clean_up: bool = True
+) -> str:
+    """What the tokens add to the text of the ids before them. Without `clean_up`, no space is removed."""
 
+    def decode(ids: list[int]) -> str:
+        [text] = vocabulary.decode([ids], skip_special, clean_up)
+        if "\ufffd" in text:
+            [text] = vocabulary.decode([_whole_characters(vocabulary, ids)], skip_special, clean_up)
+        return text
 
-def text_after(vocabulary: Vocabulary, before: Sequence[int], tokens: Sequence[int], skip_special: bool) -> str:
-    """What the tokens add to the text of the ids before them."""
     skipped = vocabulary.special_ids if skip_special else frozenset()
     latest = itertools.islice((token for token in reversed(before) if token not in skipped), _CONTEXT)
     context = list(latest)[::-1]
-    whole = _decode(vocabulary, context + [token for token in tokens if token not in skipped], skip_special)
+    whole = decode(context + [token for token in tokens if token not in skipped])
     # The context's own text may end otherwise: in half a character, or in a space that is now cleaned up.
-    return whole[shared_length(whole, _decode(vocabulary, context, skip_special)) :]
+    return whole[shared_length(whole, decode(context)) :]
 
 
 def settled(vocabulary: Vocabulary, text: str) -> str:

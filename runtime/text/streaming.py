@@ -18,7 +18,7 @@ class TextStream(Iterator[str]):
         replica = replicas(as_model(model), pipeline.mesh)[0]
         self._lane = next(lanes_for(replica, job.plan, job.requests, slots=1, threads=1))
         self._pipeline = pipeline
-        self._prefix = job.requests[0].prefix
+        [self._request] = job.requests
         self._sent = 0
         self.results: list[Result] = []
 
@@ -29,7 +29,7 @@ class TextStream(Iterator[str]):
             return self.results[0].text or ""
         vocabulary = self._pipeline.tokenizer.vocabulary
         assert vocabulary is not None
-        return settled(vocabulary, self._pipeline.text(self._prefix, self._lane.agreed(0)) or "")
+        return settled(vocabulary, self._pipeline.text(self._request, self._lane.agreed(0)) or "")
 
     def __next__(self) -> str:
         while not self.results:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...configs.extras import require
 from ...configs.search import Search
-from ...layers.models.whole import Model
+from ...layers.models.whole import WholeModel
 from ..engine.devices import outside_mesh
 from ..engine.lane import Answer
 from ..generator import Generator
@@ -23,7 +23,7 @@ MOST_STEPS = 256
 _BEST = "#1d5fa8"
 _FINISHED = "#2c8a4a"
 _PRUNED = "#8c8c8c"
-Path = tuple[int, ...]
+Route = tuple[int, ...]
 Label = Callable[[int], str]
 
 
@@ -34,10 +34,10 @@ class _Node:
     ending: str = ""
 
 
-def _tree(trace: Any, results: list[Result]) -> dict[Path, _Node]:
+def _tree(trace: Any, results: list[Result]) -> dict[Route, _Node]:
     """Each sequence that was a beam, at its row's level, and each result, in a level beyond those of its step."""
-    nodes: dict[Path, _Node] = {(): _Node(0, 0.0)}
-    paths: list[Path] = [()] * trace.token.shape[1]
+    nodes: dict[Route, _Node] = {(): _Node(0, 0.0)}
+    paths: list[Route] = [()] * trace.token.shape[1]
     for tokens, parents, log_probs in zip(trace.token.tolist(), trace.parent, trace.log_prob, strict=True):
         paths = [(*paths[parent], token) for token, parent in zip(tokens, parents, strict=True)]
         for level, path in enumerate(paths):
@@ -51,7 +51,7 @@ def _tree(trace: Any, results: list[Result]) -> dict[Path, _Node]:
     return nodes
 
 
-def _draw_tree(axes: Any, nodes: dict[Path, _Node], best: Path, label: Label) -> None:
+def _draw_tree(axes: Any, nodes: dict[Route, _Node], best: Route, label: Label) -> None:
     kept = {path[:size] for path, node in nodes.items() if node.ending for size in range(len(path) + 1)}
     for path, node in nodes.items():
         colour = _BEST if path == best[: len(path)] else _FINISHED if path in kept else _PRUNED
@@ -78,7 +78,7 @@ def _source_labels(source: np.ndarray | None, label: Label) -> list[str]:
     return list(map(label, source.tolist())) if source.ndim == 1 else list(map(str, range(len(source))))
 
 
-def _draw(nodes: dict[Path, _Node], best: Result, source: list[str], label: Label) -> Any:
+def _draw(nodes: dict[Route, _Node], best: Result, source: list[str], label: Label) -> Any:
     import matplotlib.figure
 
     steps = max(map(len, nodes))
@@ -122,7 +122,7 @@ def inspect(
 
     if path is not None and pathlib.Path(path).suffix.lower() not in (".png", ".svg"):
         raise ValueError(f"{path} must end with .png or .svg")
-    has_cross_attention = isinstance(generator.model, Model) and as_model(generator.model).spec.source is not None
+    has_cross_attention = isinstance(generator.model, WholeModel) and as_model(generator.model).spec.source is not None
     options |= {"output_metrics": True, "output_attentions": has_cross_attention}
     pipeline, job = generator.prepare_one(item, config, **options)
     if (rows := job.plan.strategy.num_rows) > MOST_BEAMS:

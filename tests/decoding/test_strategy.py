@@ -17,7 +17,7 @@ import decodax
 class Rotating(decodax.Search):
     """Takes the best token, then the second best, and so on in a cycle."""
 
-    period: int = 2
+    period: int
 
 
 @decodax.build_strategy.register(Rotating)
@@ -67,7 +67,7 @@ def test_a_strategy_keeps_its_state_has_numbers_for_each_input_and_gets_processo
 
 
 def test_a_strategy_that_takes_a_banned_token_reaches_a_dead_end():
-    config = Rotating(constraint=decodax.Choices([[4, 5, 6]]), eos_token_id=EOS, max_new_tokens=6)
+    config = Rotating(period=2, constraint=decodax.Choices([[4, 5, 6]]), eos_token_id=EOS, max_new_tokens=6)
     hyps = scripted.search(scripted.random_table(0, 6, 7), config)
     assert (scripted.sequences(hyps), hyps.finish_reason.tolist()) == ([[4]], [["dead_end"]])
 

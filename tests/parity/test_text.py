@@ -1,5 +1,6 @@
 """Awkward texts and chats on the real checkpoints' tokenizers, and the answers that depend on them."""
 
+import dataclasses
 import itertools
 
 import pytest
@@ -13,7 +14,7 @@ GPT2 = "openai-community/gpt2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BODIES = [
     *("Hello world.", "It costs 2027 . Isn 't it ?", "one\r\ntwo\rthree\n\nfour", "tab\tand  two  spaces"),
-    *("a</s>b <s> <pad><unk>", "<|endoftext|>x<|im_end|>", "The <extra_id_0> sat <mask>.", "今天天气很好。"),
+    *("a</s>b <s> <pad><unk>", "<|endoftext|>x<|im_end|>", "The <extra_id_0> sat <extra_id_1>.", "今天天气很好。"),
     *("Привет, мир", "مرحبا بالعالم", "नमस्ते दुनिया", "สวัสดีครับ", "🙂👩‍👩‍👧 ok", "e\u0301 é ﬁ ２"),
     *("no\u00a0break\u200bzero", "\x00\x1b[0m\x7f", "▁Ġ <0x0A>", "'quoted' \"twice\" \\n", "x" * 300, "."),
 ]
@@ -48,7 +49,9 @@ def test_texts_and_chats_give_transformers_ids_and_come_back_as_its_text(name):
             pipeline, job = generator.prepare_one([item], None, max_new_tokens=1, skip_special_tokens=skip)
             [request] = job.requests
             assert (request.prefix if request.source is None else request.source.tolist()) == expected
-            assert pipeline.text([], expected) == theirs.decode(expected, skip_special_tokens=skip)
+            assert pipeline.text(dataclasses.replace(request, prefix=[]), expected) == theirs.decode(
+                expected, skip_special_tokens=skip
+            )
 
 
 def test_a_last_line_break_changes_no_answer():

@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import numpy as np
 import own_layer
@@ -288,3 +290,24 @@ def test_float_features_are_a_source_as_inputs_or_beside_prompts():
         generator.generate(prompts)
     with pytest.raises(ValueError, match=r"input 1 must be floats \[length, 16\]"):
         generator.generate([features[0], tiny.normal(3, 8)])
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Short(decodax.Greedy):
+    max_new_tokens: int | None = 3
+    repetition_penalty: float = 1.0
+
+
+def test_a_subclasss_own_default_holds_until_an_option_replaces_it():
+    generator = decodax.Generator(tiny.model(), defaults={"max_new_tokens": 5})
+    lengths = [len(generator.generate([[3]], Short(), **options)[0][0].tokens) for options in ({}, {"max_length": 8})]
+    assert lengths == [3, 7]
+
+
+@pytest.mark.parametrize(("prompt", "options"), [([], {}), ([7], {"decoder_start_token_id": 3})])
+def test_an_encoders_output_as_data_gives_what_its_source_does(prompt, options):
+    model = tiny.model(tiny.SEQ2SEQ)
+    generator = decodax.Generator(model, defaults={"max_new_tokens": 4} | options)
+    [[expected]] = generator.generate([[5, 6, 7]], decoder_prefixes=[prompt])
+    [[found]] = generator.generate([prompt], cross_attention_data=model.encode(np.array([[5, 6, 7]])))
+    assert (found.tokens, found.score) == (expected.tokens, pytest.approx(expected.score, abs=2e-5))

@@ -102,6 +102,15 @@ def test_the_results_text_matches_at_the_start_of_a_text_and_within_one(tokenize
     assert {result.text for result in results if result.tokens} == {"Ja", "Nein"}
 
 
+@pytest.mark.parametrize("constraint", [decodax.Regex("the \\."), decodax.Choices(["the ."])])
+def test_the_tokenizers_clean_up_of_spaces_leaves_a_constrained_text_alone(constraint):
+    model = tiny.model(tiny.WIDE_SEQ2SEQ)
+    options = {"constraint": constraint, "eos_token_id": 1, "max_new_tokens": 8}
+    generator = decodax.Generator(model, tiny.metaspace())
+    assert generator.generate("the", **options)[0][0].text == "".join(generator.stream("the", **options)) == "the ."
+    assert decodax.Evaluator(tiny.metaspace(), ["the"], ["the ."], **options)(model).hypotheses == ["the ."]
+
+
 def _draw(schema, seed):
     """The outputs that finish, from a model that likes to close what it has opened."""
     table = np.zeros((1, 300, 300), np.float32)
@@ -134,6 +143,12 @@ def test_every_finished_output_is_valid_under_its_schema(schema, seed):
         ({"type": "string", "pattern": "^Ja$|^Nein$"}, '"Nein"', True),
         ({"const": {"pattern": "a"}}, '{"pattern":"a"}', True),
         ({"properties": {"a": {"type": "integer"}}}, r'{"a":1,"\u0061":"x"}', False),
+        ({"properties": {"a": {}}}, '{"a":1,"b":2}', False),
+        ({"properties": {"a": {}}, "additionalProperties": True}, '{"a":1,"b":2}', True),
+        ({"allOf": [{"properties": {"a": {}}}, {"properties": {"b": {}}}]}, '{"a":1,"b":2}', True),
+        ({"const": {"properties": {"a": 1}}}, '{"properties":{"a":1}}', True),
+        ({"const": "a\x01b"}, '"ab"', False),
+        ({"const": "a\x01b"}, r'"a\u0001b"', True),
         (Person, '{"age":120,"born":"2020-02-28","eyes":"red"}', True),
         (Person, '{"age":121,"born":"2020-02-28","eyes":"red"}', False),
         (Person, '{"age":12,"born":"2020-13-28","eyes":"red"}', False),
@@ -167,6 +182,8 @@ def test_under_jit_each_row_has_its_own_pattern_and_one_that_is_cut_short_is_a_d
         (lambda: decodax.JsonSchema({"oneOf": [{"type": "integer"}, {"type": "number"}]}), "cannot be enforced.*oneOf"),
         (lambda: decodax.JsonSchema({"type": "string", "format": "colour"}), "format: colour"),
         (lambda: decodax.JsonSchema({"type": "object", "minProperties": 2}), "minProperties"),
+        (lambda: decodax.JsonSchema({"enum": [{"id": 2**53 + 1}]}), "beyond 2"),
+        (lambda: decodax.JsonSchema(record(id={"type": "integer", "minimum": 10**18})), "beyond 2"),
         (lambda: decodax.JsonSchema("[1]"), "not a JSON schema"),
         (lambda: decodax.Regex("(w5"), "cannot be enforced.*unclosed group"),
         (lambda: decodax.Regex(r"\bw5"), "cannot be enforced"),
