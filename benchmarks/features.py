@@ -46,19 +46,27 @@ def main() -> None:
 
     short = {"min_new_tokens": 32, "max_new_tokens": 32}
     choices = decodax.Choices(np.random.default_rng(0).integers(0, 50000, (100_000, 32)))
+    # No output can complete it, so every search takes all its steps.
+    schema = decodax.JsonSchema({"type": "array", "items": {"type": "string"}, "minItems": 40})
     beams = short | {"do_sample": False, "num_beams": 8, "top_p": None}
     variants = {
         "32 samples, top-p": short,
         "with metrics": short | {"output_metrics": True},
         "with a regex": short | {"constraint": decodax.Regex(r"[A-Za-z ,.]+")},
+        "with a schema": short | {"constraint": schema},
         "with 100,000 choices": short | {"constraint": choices},
     }
     searches("best-of-n", 8, variants)
     searches(
         "best-of-n",
         8,
-        {"32 beams": beams, "with phrases": beams | {"constraint": decodax.Phrases(["river", "New York"])}},
+        {
+            "32 beams": beams,
+            "with phrases": beams | {"constraint": decodax.Phrases(["river", "New York"])},
+            "with a schema": beams | {"constraint": schema},
+        },
     )
+    searches("greedy-one", 8, {"one greedy row": short, "with a schema": short | {"constraint": schema}})
     searches("wide", 512, {f"{beams} beams, 8 steps": {"num_beams": beams} for beams in (16, 256)})
 
 

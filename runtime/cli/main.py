@@ -1,6 +1,7 @@
 """The command line's entry: it picks the command, and turns what goes wrong into one line and an exit status."""
 
 import errno
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -77,4 +78,8 @@ def run(arguments: Sequence[str]) -> int:
 def main() -> None:
     # The hub's client logs every retry, and a download that fails has a line of ours.
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    sys.exit(run(sys.argv[1:]))
+    # Importing and tracing make a million objects that stay. Searching them for cycles, at exit too, costs a fifth.
+    gc.set_threshold(100_000)
+    status = run(sys.argv[1:])
+    gc.freeze()
+    sys.exit(status)
