@@ -144,16 +144,18 @@ class Generator:
         decoder_prefix: Any = None,
         cross_attention_data: Iterable[Any] | None = None,
         cross_attention_logit_biases: Iterable[Any] | None = None,
+        first_index: int = 0,
         **options: Any,
     ) -> Iterator[list[Result]]:
         """`generate` as an iterator, for inputs too many to hold. It reads at most 256 of them ahead.
 
         One `decoder_prefix` serves all the inputs. The data and the biases are iterables that are read beside them.
+        Indices, which seed samples and name bad inputs, count from `first_index`, so a run can be continued.
         """
         pipeline = self.pipeline(config, **options)
         spec = as_model(self.model).spec
         items = [inputs] if isinstance(inputs, str) else inputs
-        first = 0
+        first = first_index
         for some in in_runs(each_input(items, decoder_prefix, cross_attention_data, cross_attention_logit_biases)):
             try:
                 job = pipeline.prepare(spec, some, first)

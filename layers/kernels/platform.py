@@ -13,6 +13,7 @@ class Platform:
         lanes: How many threads step batches of inputs at once.
         step_rows: The most rows (inputs × beams) that are worth putting in one step.
         prefill_tokens: About how many tokens to prefill in one call.
+        products_at_once: About how many multiplications to make before returning to Python, which heeds Ctrl-C.
         step_compiler_options: What to pass to `compile` for the program that steps.
         float32_cache: Keep keys and values in float32, whatever the weights are.
         skips_empty_cells: A step's attention loops over the filled cells only, so the loop's length depends on data.
@@ -24,6 +25,7 @@ class Platform:
     lanes: int
     step_rows: int
     prefill_tokens: int
+    products_at_once: int
     step_compiler_options: dict[str, int]
     float32_cache: bool
     skips_empty_cells: bool
@@ -40,6 +42,7 @@ def cpu() -> Platform:
         # Products near their full speed at this many rows.
         step_rows=128,
         prefill_tokens=256,
+        products_at_once=4 * 10**10,
         # Level 3 unrolls short loops into scalar code, which makes copying a page of keys twice as slow.
         step_compiler_options={"xla_backend_optimization_level": 2},
         # A 16-bit cache would be converted whole at every step.
@@ -57,6 +60,7 @@ def accelerator() -> Platform:
         lanes=1,
         step_rows=512,
         prefill_tokens=4096,
+        products_at_once=4 * 10**12,
         step_compiler_options={},
         float32_cache=False,
         # Each turn of a loop whose length depends on data would wait for the host.

@@ -43,7 +43,16 @@ SEARCH_FLAGS = {
 }
 # The flags that only some commands take.
 _ONLY = {
-    "generate": ("input", "field", "format", "slots", "num_return_sequences", "return_live", "output_metrics"),
+    "generate": (
+        "input",
+        "resume",
+        "field",
+        "format",
+        "slots",
+        "num_return_sequences",
+        "return_live",
+        "output_metrics",
+    ),
     "inspect": ("num_return_sequences",),
     "evaluate": ("source", "reference", "field", "reference_field", "metrics", "bleu_tokenizer", "slots"),
 }
@@ -65,6 +74,7 @@ def define() -> flags.FlagValues:
     flags.DEFINE_string("field", None, "The inputs' key in JSON, or column in CSV or TSV; 'text' for .jsonl.", **into)
     flags.DEFINE_string("reference_field", None, "evaluate: the same for references.", **into)
     flags.DEFINE_string("encoding", "utf-8", "Of the files that are read. Output is UTF-8.", **into)
+    flags.DEFINE_bool("resume", False, "generate: go on after the answers that --output already holds.", **into)
     flags.DEFINE_string("output", None, "The file to write.", **into)
     flags.DEFINE_enum("format", "text", ["text", "jsonl"], "generate: jsonl adds tokens, scores and reasons.", **into)
     flags.DEFINE_string("prefix", "", "Text to put before each input, such as 'summarize: '.", **into)

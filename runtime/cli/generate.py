@@ -14,6 +14,7 @@ from .options import check_encoding_has_a_file, constraint_files, search_options
 from .output import Output, check_output
 from .printing import record, report
 from .prompts import naming_bad_inputs, prompt_of
+from .resume import Progress, skip_answered
 
 
 class _Answer(NamedTuple):
@@ -33,7 +34,7 @@ def _answers(generator: Any, items: Iterable[Item], values: FlagValues, options:
     waiting: collections.deque[_Waiting] = collections.deque()
     blank = _Answer("", [])
     blanks = 0
-    answered = 0
+    answered = options["first_index"]
 
     def prompts() -> Iterator[Any]:
         nonlocal blanks
@@ -65,10 +66,9 @@ def _stream(generator: Any, text: str, values: FlagValues, options: dict[str, An
     return report(collections.Counter([pieces.results[0].finish_reason]))
 
 
-def _write(answers: Iterable[_Answer], path: str | None, form: str, count: int, escaped: bool) -> int:
+def _write(answers: Iterable[_Answer], output: Output, form: str, count: int, escaped: bool) -> int:
     """Writes each answer as it comes, and returns the exit status. An error is told how many were written."""
     reasons: collections.Counter[str] = collections.Counter()
-    output = Output(path)
     try:
         with output:
             for answer in answers:
@@ -93,6 +93,8 @@ def _items(texts: list[str], values: FlagValues) -> Iterable[Item]:
 
 def generate(model: str, texts: list[str], values: FlagValues) -> int:
     path = None if values.output == "-" else values.output
+    if values.resume and (texts or not path):
+        raise ValueError("--resume continues --output from a file or standard input")
     if texts:
         if values["input"].present or values["field"].present:
             raise ValueError("give either TEXT arguments or --input, not both")
@@ -107,5 +109,8 @@ def generate(model: str, texts: list[str], values: FlagValues) -> int:
     is_one_result = len(texts) == 1 and count == 1
     if is_one_result and values.format == "text" and not path and sys.stdout.isatty():
         return _stream(generator, texts[0], values, options)
-    answers = _answers(generator, items, values, options)
-    return _write(answers, path, values.format, count, escaped=not is_one_result)
+    kept = Progress()
+    if values.resume and path:
+        kept, items = skip_answered(path, iter(items), values.format, count)
+    answers = _answers(generator, items, values, options | {"first_index": kept.prompts})
+    return _write(answers, Output(path, kept), values.format, count, escaped=not is_one_result)

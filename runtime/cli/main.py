@@ -3,6 +3,7 @@
 import errno
 import gc
 import os
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -29,7 +30,16 @@ FAILED = 1
 MISTAKE = 2
 INTERRUPTED = 130
 CLOSED = 141
+TERMINATED = 143
 _NOT_THE_USERS_FAULT = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
+
+
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM, which ends a command as Ctrl-C does: with whole answers, and word of how many."""
+
+
+def _terminate(*_: object) -> None:
+    raise _Terminated
 
 
 def _complain(message: str, error: BaseException) -> None:
@@ -72,7 +82,7 @@ def run(arguments: Sequence[str]) -> int:
         return FAILED if getattr(error, "errno", None) in _NOT_THE_USERS_FAULT else MISTAKE
     except KeyboardInterrupt as error:
         _complain("interrupted", error)
-        return INTERRUPTED
+        return TERMINATED if isinstance(error, _Terminated) else INTERRUPTED
 
 
 def main() -> None:
@@ -80,6 +90,7 @@ def main() -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     # Importing and tracing make a million objects that stay. Searching them for cycles, at exit too, costs a fifth.
     gc.set_threshold(100_000)
+    signal.signal(signal.SIGTERM, _terminate)
     status = run(sys.argv[1:])
     gc.freeze()
     sys.exit(status)

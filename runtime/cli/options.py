@@ -22,7 +22,7 @@ _JSON_OPTIONS = ("tools", "chat_template_kwargs")
 _NOT_OPTIONS = (
     *("self", "inputs", "item", "config", "decoder_prefixes", "key", "progress", "processors", "mesh", "metrics"),
     *("tokenizer", "sources", "references", "defaults", "tokenizer_config"),
-    *("generator", "path", "constraint", "widest", "cross_attention_data", "cross_attention_logit_biases"),
+    *("generator", "path", "constraint", "first_index", "cross_attention_data", "cross_attention_logit_biases"),
 )
 
 

@@ -6,6 +6,7 @@ import stat
 import sys
 from typing import Any
 
+from .resume import Progress
 from .terminal import safe_for
 from .text_files import is_standard_input
 
@@ -32,18 +33,23 @@ def check_output(path: str | None, *inputs: str | None) -> None:
 class Output(contextlib.AbstractContextManager["Output"]):
     """A UTF-8 file that is emptied only once there is something to write, and never ends with part of a record.
 
-    With no path, it is standard output. `records` counts those that were written whole.
+    With no path, it is standard output. `records` counts those that were written whole, and those of an earlier
+    run that are `kept`.
     """
 
-    def __init__(self, path: str | None) -> None:
-        self.records = 0
+    def __init__(self, path: str | None, kept: Progress | None = None) -> None:
+        kept = kept or Progress()
+        self.records = kept.records
         self._path = path
         self._file: Any = None
-        self._size = 0
+        self._size = kept.size
 
     def _opened(self) -> Any:
         if self._file is None:
-            self._file = open(self._path, "wb", buffering=0) if self._path else sys.stdout.buffer  # noqa: SIM115
+            mode = "ab" if self._size else "wb"
+            self._file = open(self._path, mode, buffering=0) if self._path else sys.stdout.buffer  # noqa: SIM115
+            if self._size:
+                self._file.truncate(self._size)
         return self._file
 
     def write(self, record: str) -> None:

@@ -34,6 +34,12 @@ class _Handover(NamedTuple):
     slot: np.int32
 
 
+def _steps_at_once(replica: Replica, rows: int) -> int:
+    """How many steps take about half a second. Fewer than 16 rows cost as much, in reading the weights."""
+    products = max(rows, 16) * sum(array.size for array in replica.model.arrays)
+    return int(np.clip(platform.current().products_at_once // max(products, 1), 1, 256))
+
+
 class Lane:
     """Decodes `first`, and whatever it finds in `waiting` when it has free slots.
 
@@ -53,6 +59,7 @@ class Lane:
         self._mesh = replica.mesh
         self._plan = jax.device_put(plan, replica.mesh and NamedSharding(replica.mesh, PartitionSpec()))
         self._slots = slots
+        self._steps_at_once = _steps_at_once(replica, slots * plan.strategy.num_rows)
         self._waiting = waiting
         self._state = programs.start(self._plan, self._model, first.staged, first.row, mesh=self._mesh, count=slots)
         self._busy = {0: first.request}
@@ -60,7 +67,7 @@ class Lane:
         self._partner = partner
         # Compiled here, because `advance` may run on another thread, which JAX's context managers do not reach.
         lowered = programs.advance.lower(
-            self._plan, self._model, self._state, self._is_busy(), np.False_, mesh=self._mesh
+            self._plan, self._model, self._state, self._is_busy(), np.int32(1), mesh=self._mesh
         )
         self._advance = lowered.compile(dict(platform.current().step_compiler_options))
         self._results = programs.results.lower(self._plan, self._record(), np.int32(0)).compile()
@@ -106,8 +113,9 @@ class Lane:
         self._busy = {}
 
     def advance(self, once: bool = False) -> list[Answer]:
-        """The next requests to finish. With `once`, it takes one step, and there may be none."""
-        self._state = self._advance(self._plan, self._model, self._state, self._is_busy(), np.bool_(once))
+        """Steps for a moment, or only `once`, and gives the requests that have finished. There may be none."""
+        steps = np.int32(1 if once else self._steps_at_once)
+        self._state = self._advance(self._plan, self._model, self._state, self._is_busy(), steps)
         done = np.array(self._state.done)
         found = {slot: self._results(self._plan, self._record(), np.int32(slot)) for slot in self._busy if done[slot]}
         return [Answer(self._busy.pop(slot), row) for slot, row in jax.device_get(found).items()]

@@ -81,16 +81,16 @@ def advance(
     model: Partitioned,
     state: SearchState,
     busy: Bool[Array, " slots"],
-    once: Bool[Array, ""],
+    most_steps: Int[Array, ""],
     *,
     mesh: Mesh | None,
 ) -> SearchState:
-    """Steps until a busy slot's search is done, or only `once`."""
+    """Steps until a busy slot's search is done, or has taken `most_steps` tokens."""
     tokens_to_scores = make_tokens_to_scores(model.whole(), attention=plan.observes)
     before = state.step
 
     def going(state: SearchState) -> Array:
-        return ~(busy & (state.done | (once & (state.step > before)))).any()
+        return ~(busy & (state.done | (state.step - before >= most_steps))).any()
 
     state = state.replace(done=state.done | ~busy)
     return by_heads(jax.lax.while_loop(going, functools.partial(loop.step, plan, tokens_to_scores), state), mesh)

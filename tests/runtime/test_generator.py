@@ -311,3 +311,9 @@ def test_an_encoders_output_as_data_gives_what_its_source_does(prompt, options):
     [[expected]] = generator.generate([[5, 6, 7]], decoder_prefixes=[prompt])
     [[found]] = generator.generate([prompt], cross_attention_data=model.encode(np.array([[5, 6, 7]])))
     assert (found.tokens, found.score) == (expected.tokens, pytest.approx(expected.score, abs=2e-5))
+
+
+def test_a_long_search_returns_to_python_now_and_then(monkeypatch):
+    calls, advance = [], Lane.advance
+    monkeypatch.setattr(Lane, "advance", lambda self: calls.append(1) or advance(self))
+    assert (len(decodax.Generator(tiny.model()).generate([[5]])[0][0].tokens), len(calls)) == (512, 2)

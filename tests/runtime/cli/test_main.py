@@ -239,3 +239,32 @@ def test_a_terminal_gets_the_text_piece_by_piece(run, generator, monkeypatch):
     assert run("w5 w6")[0] == 0
     assert "".join(shown) == lines(generator.generate("w5 w6"))
     assert len([piece for piece in shown if piece.strip()]) == len("".join(shown).split()) > 1
+
+
+@pytest.mark.parametrize("form", ["text", "jsonl"])
+def test_a_run_that_is_resumed_from_any_point_gives_the_output_of_one_run(run, tmp_path, form):
+    (tmp_path / "in.txt").write_text("w5\n\nw5\nw5\n")
+    path = tmp_path / "out"
+    flags = [f"--input={tmp_path}/in.txt", f"--output={path}", f"--format={form}", "--slots=1"]
+    flags += ["--do_sample", "--seed=1", "--num_return_sequences=2"]
+    assert run(*flags, "--resume")[0] == 0
+    whole = path.read_bytes()
+    ends = [index + 1 for index, byte in enumerate(whole) if byte == ord("\n")]
+    for size in (0, 3, *ends, len(whole) - 2):
+        path.write_bytes(whole[:size])
+        assert (run(*flags, "--resume")[0], path.read_bytes()) == (0, whole)
+    for other, message in (("w5\n", "more answers than"), ("\nw6\nw5\nw5\n", "does not answer")):
+        (tmp_path / "in.txt").write_text(other)
+        status, _, err = run(*flags, "--resume")
+        assert (status, path.read_bytes()) == (2, whole) and message in err
+
+
+def test_sigterm_says_how_far_it_got(folder, tmp_path):
+    command = [sys.executable, "-m", "decodax", "generate", folder]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, **pipes, env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)}) as process:
+        process.stdin.write(b"w5\n" * 256)
+        process.stdin.flush()
+        assert process.stdout.readline()
+        process.terminate()
+        assert (process.wait(), b"answers the first" in process.stderr.read()) == (143, True)
