@@ -34,12 +34,24 @@ def search_own_cache(table: jax.Array, prefix: jax.Array, steps: int) -> jax.Arr
     return decodax.beam_search(step, table[prefix[:, :-1]].sum(axis=1), prefix, config=config).tokens
 
 
+def no_state(table: jax.Array, encoded: None, max_length: int) -> jax.Array:
+    return jax.numpy.zeros_like(table[0])
+
+
+def recur(table: jax.Array, encoded: None, token: jax.Array, state: jax.Array) -> tuple[jax.Array, jax.Array]:
+    state = 0.5 * state + table[token]
+    return table @ state, state
+
+
 def interfaces(folder: pathlib.Path, count: int, length: int) -> dict[str, Callable[[], object]]:
     generator, ids = decodax.load(folder), np.random.default_rng(0).integers(0, VOCAB, (count, length), np.int32)
     model, texts = generator.model, [" ".join(map(str, row)) for row in ids]
     (folder / "in.txt").write_text("\n".join(texts))
     batches, gradient = np.split(ids, max(1, count // ROWS_A_CALL)), jax.jit(jax.grad(decodax.teacher_forced_loss))
-    evaluate = decodax.Evaluator(generator.tokenizer, texts, texts, num_beams=4, max_new_tokens=length)
+    evaluate, evaluate_own, evaluate_both = (
+        decodax.Evaluator(generator.tokenizer, texts, texts, num_beams=4, max_new_tokens=length) for _ in range(3)
+    )
+    recurrent = decodax.StepModel(params=model.embedding[...], init=no_state, step=recur, vocab_size=VOCAB)
     command = [
         sys.executable,
         "-m",
@@ -61,6 +73,8 @@ def interfaces(folder: pathlib.Path, count: int, length: int) -> dict[str, Calla
         "`sample`": lambda: [sample(one) for one in batches],
         "`Generator.score`": lambda: generator.score(texts, texts),
         "`Evaluator`, 4 beams": lambda: evaluate(model),
+        "The same, a recurrent `StepModel`": lambda: evaluate_own(recurrent),
+        "The same, an `Ensemble` of both": lambda: evaluate_both(decodax.Ensemble([model, recurrent])),
         "Loss and gradient": lambda: [gradient(model, one) for one in batches],
         "`decodax generate`": lambda: subprocess.run(command, check=True, capture_output=True),
     }

@@ -85,12 +85,6 @@ WholeModel = Decoder | EncoderDecoder
 _MODULES: dict[type, Any] = {DecoderConfig: Decoder, EncoderConfig: Encoder, EncoderDecoderConfig: EncoderDecoder}
 
 
-def check_model(model: Any) -> None:
-    """Raises unless `model` is one of our models that can generate."""
-    if not isinstance(model, WholeModel):
-        raise TypeError(f"model must be a Decoder or an EncoderDecoder, got {type(model).__name__}")
-
-
 def decoder_of(model: WholeModel) -> Decoder:
     """The decoder of an encoder-decoder, or a decoder-only model itself."""
     return model.decoder if isinstance(model, EncoderDecoder) else model

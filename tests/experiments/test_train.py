@@ -40,6 +40,10 @@ def test_a_run_killed_while_saving_resumes_to_the_same_weights_but_not_under_ano
         process.kill()
         process.communicate()
         assert process.returncode == -9
+    # As the first release wrote it.
+    stored = json.loads((tmp_path / "broken" / "config.json").read_text())
+    del stored["config"]["search"]["@unset"], stored["config"]["search"]["normalize"]
+    (tmp_path / "broken" / "config.json").write_text(json.dumps(stored))
     finish(start("broken"))
 
     whole, broken = (json.loads((tmp_path / name / "results.json").read_text()) for name in ("whole", "broken"))

@@ -89,8 +89,9 @@ def test_rolling_a_window_back_to_keys_that_it_dropped_raises():
     with pytest.raises(ValueError, match="lacks the keys"):
         model.extend_step(states.replace(time_step=states.time_step - 2), [[3]])
     with pytest.raises(ValueError, match="lacks the keys"):
+        rolled_back = states.replace(time_step=states.time_step - 2)
         decodax.greedy_search(
-            None, states.replace(time_step=states.time_step - 2), tiny.ids(1, 9), config=decodax.Greedy()
+            decodax.make_tokens_to_scores(model), rolled_back, tiny.ids(1, 9), config=decodax.Greedy()
         )
 
 
