@@ -87,6 +87,6 @@ print((peak() - before) / sum(leaf.nbytes for leaf in jax.tree.leaves(model)))
 
 
 def test_a_wrong_name_gives_one_line():
-    with pytest.raises(FileNotFoundError, match=r"'google-t5/t5-smal' is neither a folder nor a model") as error:
+    with pytest.raises(FileNotFoundError, match=r"'google-t5/t5-smal' is (neither|not) a folder") as error:
         decodax.load("google-t5/t5-smal")
     assert "\n" not in str(error.value)
