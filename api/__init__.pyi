@@ -61,6 +61,7 @@ from .layers.attention.masks import visible as visible
 from .layers.attention.standalone import attend as attend
 from .layers.cache.standalone import AttentionCache as AttentionCache
 from .layers.cache.states import DecoderStates as DecoderStates
+from .layers.kernels.choice import plain_jax as plain_jax
 from .layers.models.decoder import Decoder as Decoder
 from .layers.models.encoder import Encoder as Encoder
 from .layers.models.loss import shift_targets as shift_targets

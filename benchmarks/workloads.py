@@ -92,6 +92,10 @@ WORKLOADS = {
     "wide": Workload(model=SMOL, count=2, input_length=512, options=_fixed(64, 8)),
     "best-of-n": Workload(model=GPT2, count=4, input_length=128, options=_fixed(1, 64, **_NUCLEUS)),
     "greedy-one": Workload(model=GPT2, count=1, input_length=32, options=_fixed(1, 64)),
+    "translate-64": Workload(model=T5, count=64, options=_TRANSLATION),
+    "chat-one": Workload(model=SMOL, count=1, input_length=32, options=_fixed(1, 64)),
+    "translate-64-int8": Workload(model=T5, count=64, options=_TRANSLATION, dtype="int8"),
+    "chat-one-int8": Workload(model=SMOL, count=1, input_length=32, options=_fixed(1, 64), dtype="int8"),
     "translate-bfloat16": Workload(model=T5, count=250, options=_TRANSLATION, dtype="bfloat16"),
     "translate-int8": Workload(model=T5, count=250, options=_TRANSLATION, dtype="int8"),
     "rewrite": Workload(

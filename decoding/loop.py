@@ -20,7 +20,7 @@ from .prefixes import last_tokens
 from .processors.builtin import stages_of
 from .processors.protocol import Context, Scores
 from .processors.stages import States
-from .scores import TokensToScores
+from .scores import DecoderScores, TokensToScores
 from .settings import Settings
 from .state import Choice, Finished, Move, Prediction, SearchState, pick
 from .step import Step
@@ -71,6 +71,8 @@ def init(
 def _predict(plan: Plan, tokens_to_scores: TokensToScores, state: SearchState) -> tuple[Prediction, Any, Context]:
     """The model's step: its scores, its new cache, and the context in which processors see them."""
     fed = state.last.token
+    if isinstance(tokens_to_scores, DecoderScores):
+        tokens_to_scores = functools.partial(tokens_to_scores, live=state.live.reshape(-1))
     scores, cache, *extras = tokens_to_scores(fed.reshape(-1, 1), state.cache)
     scores = jnp.asarray(scores, jnp.float32)
     if scores.ndim != 2 or len(scores) != fed.size:

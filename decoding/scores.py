@@ -1,10 +1,11 @@
 """`tokens_to_scores`: all that search knows of a model."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Protocol, runtime_checkable
 
 from flax import struct
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from .model import ModelSpec
 
@@ -24,9 +25,15 @@ class DecoderScores(struct.PyTreeNode):
     decoder: Steppable
     attention: bool = struct.field(pytree_node=False)
 
-    def __call__(self, token_ids: Int[Array, "rows 1"], cache: Any) -> tuple[Any, ...]:
+    def __call__(
+        self, token_ids: Int[Array, "rows 1"], cache: Any, live: Bool[Array, " rows"] | None = None
+    ) -> tuple[Any, ...]:
+        """A decoder that `skips_idle_rows` is fed only the `live` ones."""
         observe = getattr(self.decoder, "observe_step", None) if self.attention else None
-        cache, logits, *extras = (observe or self.decoder.extend_step)(cache, token_ids)
+        step: Any = observe or self.decoder.extend_step
+        if live is not None and observe is None and getattr(type(self.decoder), "skips_idle_rows", False):
+            step = functools.partial(step, lengths=live.astype("int32"))
+        cache, logits, *extras = step(cache, token_ids)
         return logits[:, -1], cache, *extras
 
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-_GROUP = 128
+from ..layers.kernels.groups import group_maxima, group_totals, grouped
 
 
 def top_k(
@@ -16,20 +16,9 @@ def top_k(
     return jax.lax.optimization_barrier(largest), jax.lax.optimization_barrier(index)
 
 
-def grouped(scores: Float[Array, "rows vocab"]) -> Float[Array, "rows groups group"]:
-    size = min(_GROUP, scores.shape[1])
-    padded = jnp.pad(scores, ((0, 0), (0, -scores.shape[1] % size)), constant_values=-jnp.inf)
-    return padded.reshape(len(scores), -1, size)
-
-
-def _group_maxima(scores: Float[Array, "rows vocab"]) -> Float[Array, "rows groups"]:
-    # Without the barrier, XLA merges this with a reduction over the groups, and then cannot share it.
-    return jax.lax.optimization_barrier(grouped(scores).max(axis=2))
-
-
 def row_max(scores: Float[Array, "rows vocab"]) -> Float[Array, "rows 1"]:
     """By groups, so that the search for candidates can share the pass."""
-    return _group_maxima(scores).max(axis=1, keepdims=True)
+    return group_maxima(scores).max(axis=1, keepdims=True)
 
 
 def row_sum(values: Float[Array, "rows groups group"]) -> Float[Array, " rows"]:
@@ -43,7 +32,7 @@ def log_total(scores: Float[Array, "rows vocab"], normalize: bool = True) -> Flo
     if not normalize:
         return jnp.where(top < jnp.inf, jnp.zeros_like(top), jnp.nan)
     top = jnp.where(top == -jnp.inf, 0, top)
-    total = row_sum(jnp.exp(grouped(scores) - top[:, :, None]))[:, None]
+    total = group_totals(scores, top).sum(axis=1, keepdims=True)
     return top + jnp.log(jnp.where(total == 0, 1, total))
 
 
@@ -62,7 +51,7 @@ def best_tokens(
     groups = grouped(scores)
     _, per_beam, size = groups.shape
     inputs = jnp.arange(batch)[:, None]
-    maxima = shifted(_group_maxima(scores).reshape(batch, num_beams, per_beam), offsets[:, :, None])
+    maxima = shifted(group_maxima(scores).reshape(batch, num_beams, per_beam), offsets[:, :, None])
     beam, group = jnp.divmod(top_k(maxima, min(count, num_beams * per_beam))[1], per_beam)
     best, index = top_k(shifted(groups[inputs * num_beams + beam, group], offsets[inputs, beam][:, :, None]), count)
     token = group[inputs, index // size] * size + index % size

@@ -38,12 +38,13 @@ class FeedForward(Configured):
         self, x: Float[AnyArray, "batch length dim"], state: Any, context: LayerContext
     ) -> tuple[Float[Array, "batch length dim"], Any]:
         activation = _ACTIVATIONS[self.config.activation]
+        real = context.tokens.real
         if self.config.gated:
-            gate, value = jnp.split(self.gate_up(x), 2, axis=-1)
+            gate, value = jnp.split(self.gate_up(x, real), 2, axis=-1)
             hidden = activation(gate) * value
         else:
-            hidden = activation(self.up(x))
-        return self.down(dropout(hidden, self.config.dropout, context.dropout_key)), state
+            hidden = activation(self.up(x, real))
+        return self.down(dropout(hidden, self.config.dropout, context.dropout_key), real), state
 
 
 build_layer.register(FeedForwardConfig, FeedForward)

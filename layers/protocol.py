@@ -37,6 +37,7 @@ class StateSpec:
     batch_size: int
     max_sequence_length: int
     prompt_capacity: int
+    source: Tokens | None = None
     source_data: Float[Array, "batch source dim"] | None = None
 
 

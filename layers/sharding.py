@@ -40,9 +40,9 @@ def _axes_to_split(layer: Any, mesh: Mesh) -> dict[int, int]:
         last = layer.down
     else:
         return {}
-    axes = {id(last.weight): 1 - last.weight.output_axis}
+    axes = {id(last.weight): 1}
     for linear in first:
-        axes[id(linear.weight)] = linear.weight.output_axis
+        axes[id(linear.weight)] = 0
         if linear.bias is not None:
             axes[id(linear.bias)] = 0
     return axes

@@ -99,8 +99,9 @@ def read(
     dtype: DTypeLike,
     mesh: Mesh | None,
     overrides: Mapping[str, Any] | None = None,
+    narrow: bool = False,
 ) -> Checkpoint:
-    """Opens a checkpoint. The arguments are those of `decodax.load`."""
+    """Opens a checkpoint. `narrow` is as for `tensors.restore`, and the rest as for `decodax.load`."""
     overrides = {} if overrides is None else overrides
     if not isinstance(overrides, Mapping) or not all(isinstance(path, str) for path in overrides):
         raise ValueError(f"overrides must map dotted paths to values, got {overrides!r:.80}")
@@ -116,7 +117,7 @@ def read(
     tokenizer_config = source.json(files.TOKENIZER_CONFIG) if tokenizer_files is None else None
     with source.weights() as weights:
         try:
-            model = tensors.restore(config, layout.family, weights, dtype, mesh)
+            model = tensors.restore(config, layout.family, weights, dtype, mesh, narrow)
         except ValueError as error:
             if not overrides:
                 raise

@@ -82,10 +82,7 @@ def outline(variable: nnx.Variable) -> Any:
         return as_data(variable.get_value())
     # An int8 matrix is its integers and then its scales, whose dtype it stands for.
     arrays = jax.tree.leaves(variable)
-    shape = arrays[0].shape
-    if variable.output_axis == 1:
-        shape = tuple(reversed(shape))
-    return jax.ShapeDtypeStruct(shape, arrays[-1].dtype)
+    return jax.ShapeDtypeStruct(arrays[0].shape, arrays[-1].dtype)
 
 
 def _dotted(path: tuple[Any, ...] | list[Any]) -> str:

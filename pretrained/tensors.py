@@ -16,6 +16,7 @@ from ..configs.models import EncoderDecoderConfig, ModelConfig
 from ..layers.models.whole import WholeModel, build
 from ..layers.sharding import weight_shardings
 from ..layers.weights.matrix import Matrix
+from ..layers.weights.narrow import exact_copy
 from .family import Family
 from .links import Link, Linked, as_data, is_key, links_of, outline
 from .weights import Weights
@@ -88,8 +89,10 @@ def _check_names(links: list[Linked], stored: dict[str, str]) -> None:
         raise ValueError(f"the checkpoint {'; it '.join(problems)}")
 
 
-def _read_array(link: Link, stored: dict[str, str], weights: Weights, abstract: Any) -> np.ndarray | jax.Array:
-    """A link's tensors, checked and fused into an array of the kind that `abstract` outlines."""
+def _read_array(
+    link: Link, stored: dict[str, str], weights: Weights, abstract: Any, narrow: bool = False
+) -> np.ndarray | jax.Array:
+    """A link's tensors, checked and fused into the array that `abstract` outlines. `narrow` keeps 16 bits as they are."""
     if link.names[0] not in stored:
         return np.zeros(link.shape, abstract.dtype)
     parts = [weights.read(stored[name]) for name in link.names]
@@ -100,21 +103,25 @@ def _read_array(link: Link, stored: dict[str, str], weights: Weights, abstract: 
             raise ValueError(f"{name} is stored as {part.dtype}; decodax reads float32, float16 and bfloat16 weights")
     if is_key(abstract):
         return jax.random.wrap_key_data(jnp.asarray(parts[0]))
-    return np.asarray(link.fuse(parts), abstract.dtype, order="C")
+    keeps_type = narrow and all(part.dtype == parts[0].dtype and part.itemsize == 2 for part in parts)
+    return np.asarray(link.fuse(parts), None if keeps_type else abstract.dtype, order="C")
 
 
-def _read_value(variable: nnx.Variable, link: Link, stored: dict[str, str], weights: Weights) -> Any:
+def _read_value(variable: nnx.Variable, link: Link, stored: dict[str, str], weights: Weights, narrow: bool) -> Any:
     """What a variable holds, on the host."""
     if not isinstance(variable, Matrix):
         return _read_array(link, stored, weights, variable.get_value())
-    packed = variable.pack(_read_array(link, stored, weights, outline(variable)))
+    packed = variable.pack(_read_array(link, stored, weights, outline(variable), narrow))
     return jax.tree.map(np.ascontiguousarray, packed)
 
 
 def restore(
-    config: ModelConfig, family: Family | None, weights: Weights, dtype: DTypeLike, mesh: Mesh | None
+    config: ModelConfig, family: Family | None, weights: Weights, dtype: DTypeLike, mesh: Mesh | None, narrow: bool
 ) -> WholeModel:
-    """Builds the model around the stored tensors, holding one at a time beside it."""
+    """Builds the model around the stored tensors, holding one at a time beside it.
+
+    With `narrow`, each float32 matrix is kept in 16 bits if that is exact, until the model is passed to `widen`.
+    """
     if family is None:
         stored = {name: name for name in weights.names}
     else:
@@ -126,6 +133,9 @@ def restore(
     places = {id(variable): place for variable, place in weight_shardings(model, mesh)} if mesh else {}
     # Largest first: its copies then come and go while little else is in memory.
     for variable, link in sorted(links, key=lambda linked: math.prod(linked.link.shape), reverse=True):
-        value = jax.device_put(_read_value(variable, link, stored, weights), places.get(id(variable)))
+        may_narrow = narrow and type(variable) is Matrix
+        value = jax.device_put(_read_value(variable, link, stored, weights, may_narrow), places.get(id(variable)))
+        if may_narrow and value.dtype == jnp.float32 and (copy := exact_copy(value)) is not None:
+            value = copy
         variable.set_value(jax.block_until_ready(value))
     return model

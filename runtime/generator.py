@@ -10,11 +10,13 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from ..layers.models.whole import WholeModel
+from ..layers.weights.narrow import narrowed, narrowing_pays, widen
 from ..pretrained import checkpoint
 from .engine import scoring
 from .engine.devices import check_mesh, outside_mesh, replicas
 from .engine.requests import Request
 from .errors import BadInput
+from .models.ensemble import Ensemble
 from .models.stacks import as_model
 from .pipeline import Call, Job, Pipeline
 from .progress import with_progress
@@ -65,9 +67,30 @@ class Generator:
         generator = cls(
             found.model, found.tokenizer, defaults=found.defaults, tokenizer_config=found.tokenizer_config, mesh=mesh
         )
+        generator._needs_widening = True
         generator._source_fields = found.source_fields
         generator._unused_defaults = found.unused_defaults
         return generator
+
+    @property
+    def model(self) -> Any:
+        """The model, to train, save or replace. A checkpoint's float32 matrices are made when this is first read."""
+        if self._needs_widening:
+            widen(self._model)
+            self._needs_widening = False
+        return self._model
+
+    @model.setter
+    def model(self, model: Any) -> None:
+        self._model = model
+        self._needs_widening = False
+
+    @property
+    def decoding_model(self) -> Any:
+        """A view of the model for decoding only, with its matrices in 16 bits where that is exact and faster."""
+        if self.mesh is not None or not isinstance(self._model, WholeModel | Ensemble) or not narrowing_pays():
+            return self.model
+        return narrowed(self._model)
 
     @property
     def tokenizer(self) -> Any:
@@ -114,7 +137,7 @@ class Generator:
         """
         pipeline = self.pipeline(config, **options)
         given = inputs_of(inputs, decoder_prefixes, cross_attention_data, cross_attention_logit_biases)
-        return self._decode(pipeline, pipeline.prepare(as_model(self.model).spec, given))
+        return self._decode(pipeline, pipeline.prepare(as_model(self._model).spec, given))
 
     def warm_up(
         self,
@@ -129,7 +152,7 @@ class Generator:
         """Compiles what `generate` needs for inputs of this number and these lengths, taking one step for each."""
         pipeline = self.pipeline(config, **options | {"progress": False})
         given = inputs_of(inputs, decoder_prefixes, cross_attention_data, cross_attention_logit_biases)
-        job = pipeline.prepare(as_model(self.model).spec, given)
+        job = pipeline.prepare(as_model(self._model).spec, given)
         one_step = np.ones(1, np.int32)
         brief = [
             dataclasses.replace(one, settings=one.settings.replace(max_new_tokens=one_step)) for one in job.requests
@@ -153,7 +176,7 @@ class Generator:
         Indices, which seed samples and name bad inputs, count from `first_index`, so a run can be continued.
         """
         pipeline = self.pipeline(config, **options)
-        spec = as_model(self.model).spec
+        spec = as_model(self._model).spec
         items = [inputs] if isinstance(inputs, str) else inputs
         first = first_index
         for some in in_runs(each_input(items, decoder_prefix, cross_attention_data, cross_attention_logit_biases)):
@@ -177,7 +200,7 @@ class Generator:
         strategy = job.plan.strategy
         if strategy.num_results > 1 and not strategy.reorders:
             raise ValueError(f"stream follows one sample, got num_return_sequences={strategy.num_results}")
-        return TextStream(pipeline, self.model, job)
+        return TextStream(pipeline, self.decoding_model, job)
 
     @outside_mesh
     def score(
@@ -198,7 +221,7 @@ class Generator:
                 its prompt, and scored from the first token that the prompt's own lack. For an encoder-decoder, it gets
                 the tokenizer's special tokens, EOS among them.
         """
-        model = as_model(self.model)
+        model = as_model(self.decoding_model)
         call = Call(truncate=None, text=TextOptions(**text_options))
         pipeline = dataclasses.replace(self.pipeline(None), call=call)
         given = inputs_of(inputs, None, cross_attention_data, cross_attention_logit_biases)
@@ -238,12 +261,12 @@ class Generator:
         if taken := options.keys() & {"slots", "progress"}:
             raise ValueError(f"{min(taken)} has no effect on a single input")
         pipeline = self.pipeline(config, **options, progress=False)
-        return pipeline, pipeline.prepare(as_model(self.model).spec, [given])
+        return pipeline, pipeline.prepare(as_model(self._model).spec, [given])
 
     @outside_mesh
     def _decode(self, pipeline: Pipeline, job: Job) -> list[list[Result]]:
         results: list[list[Result]] = [[] for _ in job.requests]
-        for answer in pipeline.run(self.model, job):
+        for answer in pipeline.run(self.decoding_model, job):
             results[answer.request.index - job.first] = results_of(answer, pipeline.text)
         return results
 
@@ -279,4 +302,5 @@ def load(
         overrides: Changes to the model's config by dotted path, as for `Config.override`.
     """
     check_mesh(mesh)
-    return Generator.from_checkpoint(checkpoint.read(source, revision, dtype, mesh, overrides), mesh)
+    narrow = mesh is None and narrowing_pays()
+    return Generator.from_checkpoint(checkpoint.read(source, revision, dtype, mesh, overrides, narrow), mesh)

@@ -1,5 +1,6 @@
 import itertools
 import os
+import pathlib
 
 import flax.struct
 import hypothesis
@@ -19,7 +20,11 @@ jax.config.update("jax_default_matmul_precision", "float32")
 # Where there are arrays, every call checks its annotated types and shapes.
 # JAX rebuilds pytree nodes around placeholders, so their constructors cannot.
 flax.struct.PyTreeNode.__no_type_check__ = True
-_WITH_ARRAYS = ["layers", "decoding", "runtime.engine", "runtime.models", "runtime.tools", "runtime.results"]
+_WITH_ARRAYS = ["decoding", "runtime.engine", "runtime.models", "runtime.tools", "runtime.results"]
+# Numba compiles the CPU kernels, and could not compile a checker around them.
+_LAYERS = pathlib.Path(__file__).parents[1] / "layers"
+_WITH_ARRAYS += [f"layers.{path.stem}" for path in _LAYERS.glob("[a-z]*") if path.stem != "kernels"]
+_WITH_ARRAYS += ["layers.kernels.gpu", "layers.kernels.products"]
 jaxtyping.install_import_hook([f"decodax.{name}" for name in _WITH_ARRAYS], "shapes.check")
 
 hypothesis.settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)

@@ -10,7 +10,7 @@ ROOT = pathlib.Path(__file__).parents[1]
 MAY_IMPORT = {
     "configs": set(),
     "layers": {"configs"},
-    "decoding": {"configs"},
+    "decoding": {"configs", "layers"},
     "pretrained": {"configs", "layers"},
     "runtime": {"configs", "layers", "decoding", "pretrained"},
 }
@@ -40,6 +40,11 @@ def test_a_folder_imports_only_those_below_it_and_only_relatively(folder):
     others = {name.split(".")[0] for name, relative in imports if not relative}
     assert others and ours <= MAY_IMPORT[folder] | {folder}
     assert not others & {"decodax", "api", "torch", *MAY_IMPORT}
+
+
+def test_search_knows_no_layer_but_only_kernels():
+    names = [name for path in _sources("decoding") for name, _ in _imports(path) if name.startswith("decodax.layers")]
+    assert all(name.startswith("decodax.layers.kernels.") for name in names)
 
 
 def test_no_module_imports_a_private_name_of_another():

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int, Key
 
+from ...layers.kernels.groups import grouped
 from ..processors.protocol import Scores
-from ..top_k import grouped, row_sum
+from ..top_k import row_sum
 
 Weights = Float[Array, "rows groups group"]
 

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import jax
 
 from ...configs.layers import Backend
-from ..kernels import platform
-from ..kernels.cpu.paged import attend_in_search
+from ..kernels.choice import kernel_or_reference
 from .blockwise import attend_blockwise
 from .dense import Keys, Partial, Pattern, Queries, attend_densely
 from .indexed import attend_by_index
+from .sparse import attend_in_kernel, suits_kernel
 
 # Measured on the CPU by benchmarks/attention.py.
 TILE_SHAPE = (256, 256)
@@ -24,26 +24,37 @@ def _tiles_pay_off(queries: Queries, keys: Keys, pattern: Pattern) -> bool:
     return queries.length * keys.length > most_dense
 
 
-def _attend_part(queries: Queries, keys: Keys, pattern: Pattern, backend: Backend, searching: bool) -> Partial:
+def _attend_plainly(queries: Queries, keys: Keys, pattern: Pattern, searching: bool) -> Partial:
+    """Attention by whichever form in plain JAX suits its sizes."""
     if keys.ancestors is not None:
         return attend_by_index(queries, keys, pattern)
+    if not (searching or pattern.observing) and _tiles_pay_off(queries, keys, pattern):
+        return attend_blockwise(queries, keys, pattern, TILE_SHAPE)
+    return attend_densely(queries, keys, pattern)
+
+
+_IN_SEARCH = functools.partial(_attend_plainly, searching=True)
+_OUTSIDE_SEARCH = functools.partial(_attend_plainly, searching=False)
+
+
+def _attend_part(queries: Queries, keys: Keys, pattern: Pattern, backend: Backend, searching: bool) -> Partial:
     if len(keys.values) != len(queries.vectors):
         # Each of an input's rows has keys of its own.
         apart = _attend_part(queries.regroup(len(keys.values)), keys, pattern, backend, searching)
         return apart.regroup(len(queries.vectors))
-    if backend == "dense":
+    if backend == "dense" and keys.ancestors is None:
         return attend_densely(queries, keys, pattern)
-    if searching and platform.current().skips_empty_cells:
-        return attend_in_search(queries, keys, pattern)
-    if searching or pattern.observing:
-        return attend_densely(queries, keys, pattern)
-    if backend == "pallas" and queries.length > 1:
-        from ..kernels.gpu.flash import flash_forward  # Pallas takes a while to import.
+    if backend != "auto" and not (searching or pattern.observing):
+        if backend == "blockwise":
+            return attend_blockwise(queries, keys, pattern, TILE_SHAPE)
+        if queries.length > 1:
+            from ..kernels.gpu.flash import flash_forward  # Pallas takes a while to import.
 
-        return attend_blockwise(queries, keys.by_row(), pattern, TILE_SHAPE, flash_forward)
-    if backend == "blockwise" or _tiles_pay_off(queries, keys, pattern):
-        return attend_blockwise(queries, keys.by_row(), pattern, TILE_SHAPE)
-    return attend_densely(queries, keys, pattern)
+            return attend_blockwise(queries, keys, pattern, TILE_SHAPE, flash_forward)
+    reference = _IN_SEARCH if searching else _OUTSIDE_SEARCH
+    if backend != "dense" and suits_kernel(queries, keys, pattern):
+        return kernel_or_reference(attend_in_kernel, reference, queries, keys, pattern)
+    return reference(queries, keys, pattern)
 
 
 @functools.partial(jax.jit, static_argnames=("backend", "searching"))

@@ -42,26 +42,18 @@ class Keys(struct.PyTreeNode):
     Attributes:
         lineage: Under beam search, which of them are each query's ancestors.
         ancestors: In its place for wide beams, their cells. `tokens` then has an entry for each step.
-        growing: They are still being written, so many cells may be empty.
-        transposed: `keys` is [batch, kv_heads, head_dim, source].
     """
 
-    keys: Float[Array, "batch kv_heads _ _"]
+    keys: Float[Array, "batch kv_heads source head_dim"]
     values: Float[Array, "batch kv_heads source head_dim"]
     tokens: Tokens
     lineage: Bool[Array, "batch target source"] | None = None
     ancestors: Int[Array, "batch target steps"] | None = None
-    growing: bool = struct.field(pytree_node=False, default=False)
-    transposed: bool = struct.field(pytree_node=False, default=False)
 
     @property
     def length(self) -> int:
         """How many cells each row has, filled or not."""
         return self.values.shape[2]
-
-    def by_row(self) -> "Keys":
-        """The same keys, laid out as the values are."""
-        return self.replace(keys=self.keys.swapaxes(2, 3), transposed=False) if self.transposed else self
 
 
 class Pattern(struct.PyTreeNode):
@@ -126,8 +118,7 @@ def seen(queries: Queries, keys: Keys, mask: Mask) -> Bool[Array, "batch 1 targe
 def _logits(queries: Queries, keys: Keys, pattern: Pattern) -> Float[Array, "batch kv_heads group target source"]:
     batch, kv_heads, group, target, head_dim = queries.vectors.shape
     flat = queries.vectors.reshape(batch, kv_heads, group * target, head_dim)
-    axes = "bhtd,bhds->bhts" if keys.transposed else "bhtd,bhsd->bhts"
-    logits = jnp.einsum(axes, flat, keys.keys, preferred_element_type=jnp.float32)
+    logits = jnp.einsum("bhtd,bhsd->bhts", flat, keys.keys, preferred_element_type=jnp.float32)
     logits = logits.reshape(batch, kv_heads, group, target, -1)
     if pattern.bias is not None:
         bias = pattern.bias.values(queries.tokens, keys.tokens).astype(jnp.float32)

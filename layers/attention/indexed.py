@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from ..kernels import platform
 from ..tokens import Tokens
 from .dense import Keys, Partial, Pattern, Queries, attend_densely
 
@@ -50,9 +49,7 @@ def attend_by_index(queries: Queries, keys: Keys, pattern: Pattern) -> Partial:
     start = Partial.nothing(apart.vectors.shape)
     if pattern.observing:
         start = start.replace(logits=jnp.full((*apart.vectors.shape[:-1], steps + spare), -jnp.inf, jnp.float32))
-    filled = tokens.real.sum(axis=1).max() if platform.current().skips_empty_cells else steps
-    turns = -(-filled // size)
-    whole = jax.lax.fori_loop(0, turns, absorb, start)
+    whole = jax.lax.fori_loop(0, (steps + spare) // size, absorb, start)
     if whole.logits is not None:
         whole = whole.replace(logits=whole.logits[..., :steps])
     return whole.regroup(batch)

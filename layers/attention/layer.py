@@ -16,6 +16,7 @@ from ..kernels import platform
 from ..norms import build_norm
 from ..positions import rotate
 from ..protocol import LayerContext, LayerSite, StateSpec, build_layer
+from ..tokens import Tokens
 from ..weights.linear import Linear
 from .backends import attend
 from .biases import Bias
@@ -64,7 +65,7 @@ class Attention(Configured):
     def init_states(self, spec: StateSpec) -> KeyValueCache | Stored:
         """The source's keys and values for cross-attention, and an empty cache for self-attention."""
         if self.cross:
-            return self._source_keys(spec.source_data)
+            return self._source_keys(spec.source_data, spec.source)
         return KeyValueCache.empty(
             self.mask,
             batch_size=spec.batch_size,
@@ -82,7 +83,7 @@ class Attention(Configured):
         grouped = x.reshape(batch, -1, x.shape[-1])
         tokens = context.tokens.regroup(batch)
         if self.cross:
-            operands = self._cross_operands(grouped, state, context)
+            operands = self._cross_operands(grouped, state, context.replace(tokens=tokens))
         else:
             operands = self._self_operands(grouped, state, context.replace(tokens=tokens))
         scale = self.config.scale or self.head_dim**-0.5
@@ -92,7 +93,7 @@ class Attention(Configured):
         state = operands.state
         if attended.logits is not None:
             state = Observed.of(state, attended.logits, operands.parts, self.cross)
-        return self.output(attended.output_by_token().reshape(*x.shape[:2], -1)), state
+        return self.output(attended.output_by_token().reshape(*x.shape[:2], -1), context.tokens.real), state
 
     @property
     def _dtype(self) -> DTypeLike:
@@ -107,9 +108,9 @@ class Attention(Configured):
     ) -> Float[Array, "batch length kv_heads count head_dim"]:
         return x.reshape(*x.shape[:2], self.kv_heads, count, self.head_dim)
 
-    def _source_keys(self, data: Float[AnyArray, "batch source dim"] | None) -> Stored:
-        assert data is not None
-        key, value = jnp.unstack(self._heads(self.key_value(data), 2), axis=3)
+    def _source_keys(self, data: Float[AnyArray, "batch source dim"] | None, tokens: Tokens | None) -> Stored:
+        assert data is not None and tokens is not None
+        key, value = jnp.unstack(self._heads(self.key_value(data, tokens.real), 2), axis=3)
         if self.key_norm is not None:
             key = self.key_norm(key)
         return Stored.of(key, value, self._dtype)
@@ -118,16 +119,16 @@ class Attention(Configured):
         self, x: Float[AnyArray, "batch length dim"], state: Stored | None, context: LayerContext
     ) -> _Operands:
         assert context.source is not None
-        query = self._heads(self.query(x), self.group)
+        query = self._heads(self.query(x, context.tokens.real), self.group)
         if self.query_norm is not None:
             query = self.query_norm(query)
-        source = self._source_keys(context.source_data) if state is None else state
+        source = self._source_keys(context.source_data, context.source) if state is None else state
         return _Operands(query, [source.at(context.source)], context.source_bias, state)
 
     def _self_operands(
         self, x: Float[AnyArray, "batch length dim"], cache: KeyValueCache | None, context: LayerContext
     ) -> _Operands:
-        fused = self._heads(self.qkv(x), self.group + 2)
+        fused = self._heads(self.qkv(x, context.tokens.real), self.group + 2)
         query = fused[:, :, :, :-2]
         key = fused[:, :, :, -2]
         value = fused[:, :, :, -1]

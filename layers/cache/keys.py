@@ -20,11 +20,10 @@ def _write_head(
 
 
 class Stored(struct.PyTreeNode):
-    """Keys and values that all of an input's beams share. When `transposed`, the keys have their cells last."""
+    """Keys and values that all of an input's beams share."""
 
-    keys: Float[Array, "batch kv_heads _ _"]
+    keys: Float[Array, "batch kv_heads cells head_dim"]
     values: Float[Array, "batch kv_heads cells head_dim"]
-    transposed: bool = struct.field(pytree_node=False, default=False)
 
     @classmethod
     def of(
@@ -41,12 +40,8 @@ class Stored(struct.PyTreeNode):
         """Empty cells. Keys and values are two arrays, so that each can be donated."""
         return cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
 
-    def read_only(self) -> "Stored":
-        """The keys with their cells last, which the CPU reads faster. They cannot be written that way."""
-        return self if self.transposed else self.replace(keys=self.keys.swapaxes(2, 3), transposed=True)
-
     def fork(self, num_beams: int, steps: int) -> "Stored":
-        return self.read_only()
+        return self
 
     def follow(self, parents: Int[AnyArray, "batch beams"]) -> "Stored":
         return self
@@ -61,14 +56,14 @@ class Stored(struct.PyTreeNode):
 
     def at(self, tokens: Tokens) -> Keys:
         """These keys and values as attention reads them, with `tokens` in their cells."""
-        return Keys(self.keys, self.values, tokens, transposed=self.transposed)
+        return Keys(self.keys, self.values, tokens)
 
     def extend(self, new: "Stored", placement: Placement, tokens: Tokens) -> tuple["Stored", list[Keys]]:
         """Writes the new keys and values, and returns what their queries read of this part, which holds `tokens`."""
         written = self.write(new, placement.cells)
         if placement.fresh is not None:
             return written, [self.at(tokens), new.at(placement.fresh)]
-        keys = written.at(tokens).replace(lineage=placement.lineage, ancestors=placement.ancestors, growing=True)
+        keys = written.at(tokens).replace(lineage=placement.lineage, ancestors=placement.ancestors)
         return written, [keys]
 
 
@@ -115,4 +110,4 @@ class KeyValueCache(struct.PyTreeNode):
     def _with_generated(self, rows: int, capacity: int) -> "KeyValueCache":
         _, kv_heads, _, head_dim = self.prompt.values.shape
         generated = Stored.zeros((rows, kv_heads, capacity, head_dim), self.prompt.values.dtype)
-        return self.replace(prompt=self.prompt.read_only(), generated=generated)
+        return self.replace(generated=generated)

@@ -14,11 +14,8 @@ class Platform:
         step_rows: The most rows (inputs × beams) that are worth putting in one step.
         prefill_tokens: About how many tokens to prefill in one call.
         products_at_once: About how many multiplications to make before returning to Python, which heeds Ctrl-C.
-        step_compiler_options: What to pass to `compile` for the program that steps.
         float32_cache: Keep keys and values in float32, whatever the weights are.
-        skips_empty_cells: A step's attention loops over the filled cells only, so the loop's length depends on data.
-        weight_first_rows: With fewer rows than this, a float32 weight is the left operand of its product.
-        fences_narrow_products: Keep 16-bit and int8 products out of XLA's fusions.
+        narrows_weights: Decode from 16-bit copies of the float32 matrices that lose nothing by it.
         interprets_kernels: Run Pallas kernels in the interpreter.
     """
 
@@ -26,11 +23,8 @@ class Platform:
     step_rows: int
     prefill_tokens: int
     products_at_once: int
-    step_compiler_options: dict[str, int]
     float32_cache: bool
-    skips_empty_cells: bool
-    weight_first_rows: int
-    fences_narrow_products: bool
+    narrows_weights: bool
     interprets_kernels: bool
 
 
@@ -42,14 +36,10 @@ def cpu() -> Platform:
         # Products near their full speed at this many rows.
         step_rows=128,
         prefill_tokens=256,
-        products_at_once=4 * 10**10,
-        # Level 3 unrolls short loops into scalar code, which makes copying a page of keys twice as slow.
-        step_compiler_options={"xla_backend_optimization_level": 2},
-        # A 16-bit cache would be converted whole at every step.
+        products_at_once=10**11,
+        # The attention kernel reads nothing else.
         float32_cache=True,
-        skips_empty_cells=True,
-        weight_first_rows=128,
-        fences_narrow_products=True,
+        narrows_weights=True,
         interprets_kernels=True,
     )
 
@@ -61,12 +51,8 @@ def accelerator() -> Platform:
         step_rows=512,
         prefill_tokens=4096,
         products_at_once=4 * 10**12,
-        step_compiler_options={},
         float32_cache=False,
-        # Each turn of a loop whose length depends on data would wait for the host.
-        skips_empty_cells=False,
-        weight_first_rows=0,
-        fences_narrow_products=False,
+        narrows_weights=False,
         interprets_kernels=False,
     )
 

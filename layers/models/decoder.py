@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from ...configs.masks import MaskFunction, PrefixLM
 from ...configs.models import DecoderConfig
@@ -39,6 +39,8 @@ class Decoder(Stack):
     """
 
     config: DecoderConfig
+    # A search then feeds no token to the rows that it has no use for.
+    skips_idle_rows = True
 
     def __init__(self, config: DecoderConfig, *, rngs: nnx.Rngs, dtype: DTypeLike = jnp.float32) -> None:
         super().__init__(config, rngs=rngs, dtype=dtype)
@@ -79,7 +81,7 @@ class Decoder(Stack):
             bias = cross.source.bias_of_full_pass(length)
             context = context.replace(source=cross.source.tokens, source_data=cross.data, source_bias=bias)
         features, _ = self.transform(token_ids, self.faults(token_ids, tokens), context)
-        return self.to_logits(features)
+        return self.to_logits(features, tokens.real)
 
     def init_states(
         self,
@@ -108,6 +110,7 @@ class Decoder(Stack):
             batch_size=batch_size,
             max_sequence_length=limit,
             prompt_capacity=min(capacity, limit),
+            source=None if cross is None else cross.source.tokens,
             source_data=None if cross is None else cross.data,
         )
         layers = tuple(block.init_states(spec) for block in self.blocks)
@@ -178,11 +181,13 @@ class Decoder(Stack):
             token_ids = np.pad(known, ((0, 0), (0, max(width - length, 0))))
         return feed_in_chunks(self, states, checked_feed(self, states, token_ids, lengths), chunk_size=chunk_size)
 
-    def to_logits(self, features: Float[Array, "batch length dim"]) -> Float[Array, "batch length vocab"]:
-        """The output head's logits for the stack's final features."""
+    def to_logits(
+        self, features: Float[Array, "batch length dim"], used: Bool[Array, "batch length"] | None = None
+    ) -> Float[Array, "batch length vocab"]:
+        """The output head's logits for the stack's final features. Those that are not `used` mean nothing."""
         head = self.embedding if self.head is None else self.head
         assert head is not None
-        logits = head.project(features * self.config.output_scale)
+        logits = head.project(features * self.config.output_scale, used)
         return logits if self.logit_bias is None else logits + self.logit_bias[...][None, None]
 
     def _reads_prefix_lengths(self) -> bool:
@@ -214,4 +219,5 @@ def _extend_step(
     decoder: Decoder, states: DecoderStates, feed: Feed, observing: bool = False
 ) -> tuple[DecoderStates, Float[Array, "rows length vocab"]]:
     states, features = feed_at_once(decoder, states, feed, observing)
-    return states, decoder.to_logits(features)
+    real = jnp.arange(features.shape[1])[None] < feed.lengths[:, None]
+    return states, decoder.to_logits(features, real | feed.faults)

@@ -20,6 +20,8 @@ from .encoder import Encoder
 class EncoderDecoder(Configured):
     """An encoder, and a decoder that cross-attends to its features."""
 
+    skips_idle_rows = True
+
     def __init__(self, config: EncoderDecoderConfig, *, rngs: nnx.Rngs, dtype: DTypeLike = jnp.float32) -> None:
         self.config = config
         self.encoder = Encoder(config.encoder, rngs=rngs, dtype=dtype, own_embedding=not config.share_embeddings)

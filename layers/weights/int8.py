@@ -7,46 +7,30 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, Int8
+from jaxtyping import Array, Bool, Float
 
 from ..checks import AnyArray
-from .matrix import Matrix, matrix, narrow_product
+from ..kernels.products import int8_product, int8_steps
+from .matrix import Matrix, matrix
 
 _Module = TypeVar("_Module", bound=nnx.Module)
-_LARGEST = 127
 _MIXED_TOGETHER = 64
 
 
-def _steps(rows: Any) -> Any:
-    """For each row, the step at which its largest magnitude is the largest integer."""
-    return (abs(rows).max(axis=1, keepdims=True) / _LARGEST).clip(min=1e-30)
-
-
-def _rounded_product(
-    x: Float[AnyArray, "rows inputs"], integers: Int8[AnyArray, "inputs outputs"], scale: Float[AnyArray, "1 outputs"]
-) -> Float[Array, "rows outputs"]:
-    """`x @ (integers * scale)`, with each row of `x` rounded to integers too."""
-    steps = _steps(x)
-    return narrow_product(jnp.round(x / steps), integers, jnp.int32) * steps * scale
-
-
 class Int8Matrix(Matrix):
-    """Integers [inputs, outputs], and a scale [1, outputs]. Each row of an input is rounded at a scale of its own."""
-
-    output_axis = 1
+    """Integers [outputs, inputs], and a scale [outputs, 1]. Each row of an input is rounded at a scale of its own."""
 
     @staticmethod
     def pack(dense: Any) -> Any:
-        steps = _steps(dense)
-        return (dense / steps).round().astype("int8").T, steps.T
+        steps = int8_steps(dense)
+        return (dense / steps).round().astype("int8"), steps
 
     def dense(self) -> Float[AnyArray, "outputs inputs"]:
         integers, scale = self.get_value()
-        return (integers * scale).T
+        return integers * scale
 
-    def _multiply(self, x: Float[AnyArray, "rows inputs"]) -> Float[Array, "rows outputs"]:
-        integers, scale = self.get_value()
-        return _rounded_product(x, integers, scale)
+    def _multiply(self, x: Float[AnyArray, "rows inputs"], used: Bool[AnyArray, " rows"]) -> Float[Array, "rows _"]:
+        return int8_product(x, used, *self.get_value())
 
 
 def _hadamard(size: int) -> Float[np.ndarray, "size size"]:
@@ -89,10 +73,10 @@ class Int8Head(Matrix):
         table, *_ = self.get_value()
         return table
 
-    def _multiply(self, x: Float[AnyArray, "rows inputs"]) -> Float[Array, "rows outputs"]:
+    def _multiply(self, x: Float[AnyArray, "rows inputs"], used: Bool[AnyArray, " rows"]) -> Float[Array, "rows _"]:
         _, integers, scale, mean, spread = self.get_value()
         # Not a sum of products, which XLA would fuse with all that follows into two slow passes over the logits.
-        return _rounded_product(_mixed(x * spread), integers, scale) + jnp.matmul(x, mean.T, precision="highest")
+        return int8_product(_mixed(x * spread), used, integers, scale) + jnp.matmul(x, mean.T, precision="highest")
 
 
 def _quantized(module: nnx.Module, name: str, weight: Matrix) -> Matrix:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from ..checks import AnyArray
 from .matrix import matrix, normal
@@ -22,8 +22,11 @@ class Linear(nnx.Module):
         self.weight = matrix(normal(rngs, outputs, inputs, dtype, gain))
         self.bias = nnx.Param(jnp.zeros(outputs, dtype)) if bias else None
 
-    def __call__(self, x: Float[AnyArray, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
-        y = self.weight.project(x)
+    def __call__(
+        self, x: Float[AnyArray, "*batch inputs"], used: Bool[AnyArray, "*batch"] | None = None
+    ) -> Float[Array, "*batch outputs"]:
+        """The outputs of rows that are not `used` mean nothing."""
+        y = self.weight.project(x, used)
         return y if self.bias is None else y + jnp.broadcast_to(self.bias[...], y.shape)
 
 

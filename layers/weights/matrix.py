@@ -1,23 +1,20 @@
-"""A matrix [outputs, inputs] of floats, stored the way round that multiplies fastest in its type."""
+"""A matrix [outputs, inputs] of floats, and the product with it."""
 
 import math
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int, Num
+from jaxtyping import Array, Bool, Float, Int
 
 from ..checks import AnyArray
-from ..kernels import platform
-from ..kernels.cpu.products import fenced_product, weight_first_product
+from ..kernels.products import float_product
 
 
 class Matrix(nnx.Param):
-    """A float32 matrix, stored as [outputs, inputs]."""
-
-    output_axis: ClassVar[int] = 0
+    """A matrix [outputs, inputs] that multiplies in float32, even if 16 bits are enough to store it."""
 
     @staticmethod
     def pack(dense: Any) -> Any:
@@ -32,50 +29,26 @@ class Matrix(nnx.Param):
         """The matrix's rows at `index`, in float32: an embedding lookup."""
         return jnp.take(self.dense(), index, axis=0, mode="clip").astype(jnp.float32)
 
-    def project(self, x: Float[AnyArray, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
-        """`x @ dense().T`, in float32."""
+    def project(
+        self, x: Float[AnyArray, "*batch inputs"], used: Bool[AnyArray, "*batch"] | None = None
+    ) -> Float[Array, "*batch outputs"]:
+        """`x @ dense().T`, in float32. Rows that are not `used` may be left zero."""
         leading = x.shape[:-1]
-        y = self._multiply(x.reshape(math.prod(leading), x.shape[-1]))
+        rows = math.prod(leading)
+        used = jnp.ones(rows, bool) if used is None else used.reshape(rows)
+        y = self._multiply(x.reshape(rows, x.shape[-1]).astype(jnp.float32), used)
         return y.reshape(*leading, y.shape[1])
 
-    def _multiply(self, x: Float[AnyArray, "rows inputs"]) -> Float[Array, "rows outputs"]:
-        weight = self.get_value()
-        x = x.astype(weight.dtype)
-        if len(x) < platform.current().weight_first_rows:
-            return weight_first_product(x, weight)
-        return jnp.matmul(x, weight.T, preferred_element_type=jnp.float32)
-
-
-def narrow_product(
-    x: Float[AnyArray, "rows inputs"], weight: Num[AnyArray, "inputs outputs"], dtype: DTypeLike
-) -> Num[Array, "rows outputs"]:
-    """`x @ weight` in the weight's 16-bit or 8-bit type, summed in `dtype`."""
-    if platform.current().fences_narrow_products:
-        return fenced_product(x, weight, dtype)
-    return jnp.matmul(x.astype(weight.dtype), weight, preferred_element_type=dtype)
+    def _multiply(self, x: Float[AnyArray, "rows inputs"], used: Bool[AnyArray, " rows"]) -> Float[Array, "rows _"]:
+        return float_product(x, used, self.get_value())
 
 
 class HalfMatrix(Matrix):
-    """A 16-bit matrix, stored as [inputs, outputs]: the other way, XLA transposes it slowly on every call."""
+    """A 16-bit matrix, which rounds its inputs to its own type. The sums are float32."""
 
-    output_axis = 1
-
-    @staticmethod
-    def pack(dense: Any) -> Any:
-        return dense.T
-
-    def dense(self) -> Float[AnyArray, "outputs inputs"]:
-        return self.get_value().T
-
-    def rows(self, index: Int[AnyArray, "*shape"]) -> Float[Array, "*shape inputs"]:
-        # Element by element: for whole columns, XLA would transpose the matrix.
-        table = jnp.asarray(self.get_value())
-        inputs = jnp.expand_dims(jnp.arange(len(table)), tuple(range(index.ndim)))
-        outputs = jnp.clip(index, 0, table.shape[1] - 1)[..., None]
-        return table[inputs, outputs].astype(jnp.float32)
-
-    def _multiply(self, x: Float[AnyArray, "rows inputs"]) -> Float[Array, "rows outputs"]:
-        return narrow_product(x, self.get_value(), jnp.float32)
+    def _multiply(self, x: Float[AnyArray, "rows inputs"], used: Bool[AnyArray, " rows"]) -> Float[Array, "rows _"]:
+        weight = self.get_value()
+        return float_product(x.astype(weight.dtype), used, weight)
 
 
 def normal(rngs: nnx.Rngs, rows: int, columns: int, dtype: DTypeLike, gain: Any = 1.0) -> Float[Array, "rows columns"]:
@@ -84,6 +57,5 @@ def normal(rngs: nnx.Rngs, rows: int, columns: int, dtype: DTypeLike, gain: Any 
 
 
 def matrix(dense: Float[AnyArray, "outputs inputs"]) -> Matrix:
-    """The parameter that stores `dense` in the layout for its type."""
-    kind = Matrix if dense.dtype == jnp.float32 else HalfMatrix
-    return kind(kind.pack(dense))
+    """The parameter that multiplies in the type of `dense`."""
+    return Matrix(dense) if dense.dtype == jnp.float32 else HalfMatrix(dense)

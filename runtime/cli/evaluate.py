@@ -111,7 +111,7 @@ def evaluate(model: str, texts: list[str], values: FlagValues) -> int:
             slots=values.slots,
             **options,
         )
-        result = evaluator(generator.model)
+        result = evaluator(generator.decoding_model)
     for name, value in result.items():
         print(f"{name}\t{round(value, 2)}\t{result.signatures.get(name, '')}".rstrip())
     with Output(hypotheses_path) as hypotheses, Output(summary_path) as summary:

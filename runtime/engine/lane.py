@@ -69,7 +69,7 @@ class Lane:
         lowered = programs.advance.lower(
             self._plan, self._model, self._state, self._is_busy(), np.int32(1), mesh=self._mesh
         )
-        self._advance = lowered.compile(dict(platform.current().step_compiler_options))
+        self._advance = lowered.compile()
         self._results = programs.results.lower(self._plan, self._record(), np.int32(0)).compile()
         if partner is not None:
             # Compiled now, because whether searches ever move depends on timing.

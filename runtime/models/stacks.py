@@ -17,6 +17,7 @@ class StackModel(struct.PyTreeNode):
     """Float features stand for the encoder's output, so they go straight to cross-attention."""
 
     module: Decoder | EncoderDecoder
+    skips_idle_rows = True
 
     @property
     def spec(self) -> ModelSpec:

@@ -122,12 +122,13 @@ def inspect(
 
     if path is not None and pathlib.Path(path).suffix.lower() not in (".png", ".svg"):
         raise ValueError(f"{path} must end with .png or .svg")
-    has_cross_attention = isinstance(generator.model, WholeModel) and as_model(generator.model).spec.source is not None
+    model = generator.decoding_model
+    has_cross_attention = isinstance(model, WholeModel) and as_model(model).spec.source is not None
     options |= {"output_metrics": True, "output_attentions": has_cross_attention}
     pipeline, job = generator.prepare_one(item, config, **options)
     if (rows := job.plan.strategy.num_rows) > MOST_BEAMS:
         raise ValueError(f"a picture holds {MOST_BEAMS} beams or samples, got {rows}")
-    answer = _traced(pipeline, generator.model, job)
+    answer = _traced(pipeline, model, job)
     results = [result for result in results_of(answer, pipeline.text) if result.finish_reason != "empty"]
     nodes = _tree(answer.hypotheses.trace, results)
     vocabulary = pipeline.tokenizer.vocabulary

@@ -1,1 +1,1 @@
-"""Operations written for XLA's CPU back end."""
+"""Kernels for the CPU, written in Python and compiled by Numba."""

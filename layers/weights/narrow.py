@@ -1,0 +1,71 @@
+"""Keeps a float32 matrix in 16 bits where that loses nothing. Decoding then reads half as much, and sums as before."""
+
+import weakref
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Bool, Float
+
+from ..kernels import platform
+from ..kernels.choice import kernels_run
+from .matrix import Matrix
+
+_Tree = TypeVar("_Tree")
+_SAMPLES = 256
+# The 16-bit copy of each float32 array that is still alive, by its id. None if it has no exact one.
+_copies: dict[int, Array | None] = {}
+
+
+def narrowing_pays() -> bool:
+    """Whether products read a 16-bit matrix as it is. Plain JAX would widen all of it at every step."""
+    return platform.current().narrows_weights and kernels_run()
+
+
+@jax.jit
+def _same_bits(wide: Float[Array, "*shape"], narrow: Float[Array, "*shape"]) -> Bool[Array, ""]:
+    return (wide.view(jnp.uint32) == narrow.astype(jnp.float32).view(jnp.uint32)).all()
+
+
+def exact_copy(wide: Float[Array, "*shape"]) -> Float[Array, "*shape"] | None:
+    """A float32 array's values in bfloat16 or float16, or None if neither holds them all."""
+    # Trained weights fail on a few values, which saves a pass over the rest.
+    sample = np.asarray(wide).reshape(-1)[:: max(1, wide.size // _SAMPLES)]
+    for dtype in (jnp.bfloat16, jnp.float16):
+        with np.errstate(over="ignore"):
+            likely = np.array_equal(sample, sample.astype(dtype).astype(np.float32))
+        if likely and _same_bits(wide, narrow := wide.astype(dtype)):
+            return narrow
+    return None
+
+
+def _remember(wide: Array, copy: Array | None) -> None:
+    _copies[id(wide)] = copy
+    weakref.finalize(wide, _copies.pop, id(wide), None)
+
+
+def _narrowed(node: Any) -> Any:
+    wide = node.get_value() if type(node) is Matrix else None
+    if not isinstance(wide, jax.Array) or wide.dtype != jnp.float32 or hasattr(wide.sharding, "mesh"):
+        return node
+    if id(wide) not in _copies:
+        _remember(wide, exact_copy(wide))
+    copy = _copies[id(wide)]
+    return node if copy is None else jax.tree.map(lambda _: copy, node)
+
+
+def narrowed(tree: _Tree) -> _Tree:
+    """A view in which each float32 matrix that has an exact 16-bit copy is that copy. Each array is examined once."""
+    return jax.tree.map(_narrowed, tree, is_leaf=lambda node: isinstance(node, Matrix))
+
+
+def widen(model: nnx.Module) -> None:
+    """Puts float32 arrays in the place of a model's exact 16-bit ones, which `narrowed` then finds again."""
+    for _, node in nnx.iter_graph(model):
+        if type(node) is Matrix and node.get_value().dtype.itemsize == 2:
+            narrow = node.get_value()
+            wide = narrow.astype(jnp.float32)
+            _remember(wide, narrow)
+            node.set_value(wide)
