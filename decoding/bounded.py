@@ -3,10 +3,13 @@
 import collections
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
+
+from .notice import while_compiling
 
 # How many programs are kept, among all the functions. The least recently used is released first.
 MOST_PROGRAMS = 128
@@ -33,6 +36,7 @@ class BoundedJit:
     def __init__(self, function: Callable[..., Any], **jit_options: Any) -> None:
         self._function = function
         self._jit_options = jit_options
+        self._called: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def jitted_for(self, *arguments: Any, **static: Hashable) -> Any:
         """The jitted function of the positional arguments, to call, lower or trace with arguments like these."""
@@ -49,14 +53,21 @@ class BoundedJit:
         return kept((self, structure, shapes, *sorted(static.items())), make)
 
     def __call__(self, *arguments: Any, **static: Hashable) -> Any:
-        return self.jitted_for(*arguments, **static)(*arguments)
+        jitted = self.jitted_for(*arguments, **static)
+        if jitted in self._called:
+            return jitted(*arguments)
+        self._called.add(jitted)
+        with while_compiling():
+            return jitted(*arguments)
 
     def eval_shape(self, *arguments: Any, **static: Hashable) -> Any:
         """The shapes of the result. A call with such arguments reuses the trace."""
         return self.jitted_for(*arguments, **static).eval_shape(*arguments)
 
-    def lower(self, *arguments: Any, **static: Hashable) -> Any:
-        return self.jitted_for(*arguments, **static).lower(*arguments)
+    def compiled(self, *arguments: Any, **static: Hashable) -> Any:
+        """The program for such arguments, which any thread can run without compiling."""
+        with while_compiling():
+            return self.jitted_for(*arguments, **static).lower(*arguments).compile()
 
 
 def bounded_jit(**jit_options: Any) -> Callable[[Callable[..., Any]], BoundedJit]:

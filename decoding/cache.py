@@ -26,6 +26,10 @@ class CacheNode(Protocol):
         """In place of `fork`, for rows that never change parent and so are never followed."""
         ...
 
+    def grow(self, steps: int, more_steps: int) -> "CacheNode":
+        """Itself, forked or split for `more_steps` in place of `steps`. Asked only if the model's spec `grows`."""
+        ...
+
     def room(self, wanted: Int[Array, " batch"], held: Int[Array, " batch"]) -> Int[Array, " batch"]:
         """How many of the wanted steps each row can take, if it holds `held` tokens as the search expects."""
         ...
@@ -80,6 +84,15 @@ def follow(cache: Any, parents: Int[Array, "batch beams"]) -> Any:
     batch, num_beams = parents.shape
     rows = (parents + num_beams * jnp.arange(batch)[:, None]).reshape(-1)
     return _map(cache, len(rows), lambda node: node.follow(parents), lambda leaf: leaf[rows] if num_beams > 1 else leaf)
+
+
+def grow(cache: Any, steps: int, more_steps: int) -> Any:
+    """The cache of a search that has room for `steps`, with room for `more_steps`."""
+
+    def grows(node: Any) -> bool:
+        return hasattr(type(node), "grow")
+
+    return jax.tree.map(lambda node: node.grow(steps, more_steps) if grows(node) else node, cache, is_leaf=grows)
 
 
 def room(cache: Any, wanted: Int[ArrayLike, " batch"], held: Int[ArrayLike, " batch"]) -> Any:

@@ -35,6 +35,9 @@ class ModelSpec:
         source: None for a decoder-only model.
         seen_ahead: A prompt must have more tokens than this, since those all see each other.
         normalize: Whether its scores are logits. Otherwise they are summed as they come.
+        grows: Whether its cache can `grow`, and is no larger for a `Capacity` of more steps until it is forked.
+        resumes: Whether it is `Resumable`.
+        window: The fewest keys that any of its layers keeps. None: they all keep every key.
     """
 
     vocab_size: int
@@ -42,6 +45,9 @@ class ModelSpec:
     source: SourceSpec | None = None
     seen_ahead: int = 0
     normalize: bool = True
+    grows: bool = False
+    resumes: bool = False
+    window: int | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -85,4 +91,16 @@ class Model(Protocol):
 
         A model that can show its attention also has `observe_step`, as `Decoder` does.
         """
+        ...
+
+
+class Resumable(Model, Protocol):
+    """A model whose cache of one prompt can serve another that starts with the same tokens."""
+
+    def restart_cache(self, cache: Any, lengths: Int[Array, " batch"], capacity: Capacity) -> Any:
+        """A prefilled cache of this capacity's shapes, with only each row's first `lengths` tokens."""
+        ...
+
+    def extend_cache(self, cache: Any, token_ids: Int[Array, "batch length"], lengths: Int[Array, " batch"]) -> Any:
+        """The cache after each row's first `lengths` further tokens. It computes no scores."""
         ...

@@ -6,17 +6,17 @@ from flax import struct
 
 from ..configs.search import Search
 from .constraints.tables import Constraints
-from .processors.protocol import Processor
+from .processors.lists import TokenLists
 from .strategy import Strategy, build_strategy
 
 
 class Plan(struct.PyTreeNode, kw_only=True):
-    """A pytree whose only arrays are the constraints' tables.
+    """A pytree whose only arrays are the tables of its token lists and constraints.
 
     Attributes:
-        search: The config without its per-row numbers.
+        search: The config without its per-row numbers and token lists.
         builder: What is registered for that config, so that registering anew compiles anew.
-        steps: The most that any row may take.
+        steps: How many a search has room for.
         normalize: Whether the model's scores are logits.
         always_answers: A row that finishes nothing gives its live beams, whatever the rule says.
         keeps_trace: Results hold every beam's moves, and all the finished sequences.
@@ -28,9 +28,9 @@ class Plan(struct.PyTreeNode, kw_only=True):
     normalize: bool = struct.field(pytree_node=False)
     has_minimum: bool = struct.field(pytree_node=False)
     has_penalties: bool = struct.field(pytree_node=False)
-    stop_strings: Processor | None = struct.field(pytree_node=False)
     always_answers: bool = struct.field(pytree_node=False, default=False)
     keeps_trace: bool = struct.field(pytree_node=False, default=False)
+    lists: TokenLists
     constraints: Constraints | None
 
     @property
@@ -38,9 +38,14 @@ class Plan(struct.PyTreeNode, kw_only=True):
         return build_strategy(self.search)
 
     @property
+    def forces_bos(self) -> bool:
+        """Whether a prefix of one token is always followed by a given one."""
+        return self.lists.forced_first is not None
+
+    @property
     def forces_eos(self) -> bool:
         """Whether the last token under the length limit is always EOS."""
-        return self.search.forced_eos_token_id not in (None, ())
+        return self.lists.forced_last is not None
 
     @property
     def measures(self) -> bool:

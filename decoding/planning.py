@@ -11,8 +11,7 @@ from ..configs.search import DEFAULT_MAX_NEW_TOKENS, Search, as_tuple
 from .beam import strategy as _beam  # noqa: F401 (importing them registers their strategies)
 from .constraints.tables import Wanted, constraints_of
 from .plan import Plan
-from .processors.protocol import Processor
-from .processors.stops import stop_strings
+from .processors import lists
 from .sampling import strategies as _sampling  # noqa: F401
 from .settings import UNLIMITED, Settings, as_count, as_number
 from .strategy import build_strategy
@@ -65,11 +64,15 @@ def _is_penalized(config: Search) -> bool:
     return bool(added) or config.repetition_penalty not in (None, 1)
 
 
-def _without_numbers(config: Search) -> Search:
-    """A copy with None for each per-input number. It is not validated, since its class may not allow that."""
+def _without(config: Search, fields: Sequence[str]) -> Search:
+    """A copy with None in these fields. It is not validated, since its class may not allow that."""
     blank = copy.copy(config)
-    vars(blank).update(dict.fromkeys(_PER_INPUT + build_strategy(config).per_input))
+    vars(blank).update(dict.fromkeys(fields))
     return blank
+
+
+def _without_numbers(config: Search) -> Search:
+    return _without(config, _PER_INPUT + build_strategy(config).per_input)
 
 
 def _common_config(configs: Sequence[Search]) -> Search:
@@ -83,14 +86,6 @@ def _common_config(configs: Sequence[Search]) -> Search:
     if search.prompt_lookup_num_tokens and (strategy.reorders or strategy.measures):
         raise ValueError("prompt lookup serves only strategies that neither reorder their rows nor read metrics")
     return search
-
-
-def _stop_strings(search: Search, vocabulary: Vocabulary | None) -> Processor | None:
-    if not search.stop_strings:
-        return None
-    if vocabulary is None:
-        raise ValueError("stop_strings needs a tokenizer; pass one, or give token ids as stop_sequences")
-    return stop_strings(as_tuple(search.stop_strings), vocabulary)
 
 
 def needs_text(config: Search) -> bool:
@@ -109,13 +104,13 @@ def make_plan(
     # Sampling's settings are swept and mixed, so turning one on must not compile.
     always = build_strategy(search).needs_key
     plan = Plan(
-        search=search,
+        search=_without(search, lists.FIELDS),
         builder=build_strategy.dispatch(type(search)),
         steps=max(map(most_steps, distinct)),
         normalize=normalize if search.normalize is None else search.normalize,
         has_minimum=always or any(config.min_new_tokens or config.min_length for config in distinct),
         has_penalties=always or any(map(_is_penalized, distinct)),
-        stop_strings=_stop_strings(search, vocabulary),
+        lists=lists.token_lists(search, vocabulary),
         constraints=constraints,
     )
     eos_width = max(1, *(len(_eos(config)) for config in distinct))

@@ -20,7 +20,7 @@ class Strategy:
     Processors, stop rules, constraints, length limits, `Generator` and `Evaluator` then work with it.
 
     Attributes:
-        config: The config, with None in place of the numbers that differ for each input.
+        config: The config, with None in place of the numbers that differ for each input, and of its token lists.
         num_rows: How many sequences each input has at once.
         reorders: Whether a row may continue another row of its input, as beams do. Only the first row then starts live.
         needs_key: Whether it draws at random, from `step.keys`.

@@ -75,3 +75,15 @@ def by_heads(tree: _Tree, mesh: Mesh | None) -> _Tree:
         return jax.lax.with_sharding_constraint(node, _placed(mesh, None, node))
 
     return jax.tree.map(place, tree, is_leaf=lambda node: isinstance(node, Stored))
+
+
+def bytes_per_device(tree: Any, mesh: Mesh | None) -> int:
+    """What each device holds of a state, or of its outline, under `by_heads`."""
+
+    def size(node: Any) -> int:
+        whole = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(node))
+        if mesh is not None and isinstance(node, Stored) and _divides(mesh, node.keys.shape[-3]):
+            return whole // mesh.shape[MODEL_AXIS]
+        return whole
+
+    return sum(map(size, jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Stored))))

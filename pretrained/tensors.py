@@ -92,7 +92,7 @@ def _check_names(links: list[Linked], stored: dict[str, str]) -> None:
 def _read_array(
     link: Link, stored: dict[str, str], weights: Weights, abstract: Any, narrow: bool = False
 ) -> np.ndarray | jax.Array:
-    """A link's tensors, checked and fused into the array that `abstract` outlines. `narrow` keeps 16 bits as they are."""
+    """A link's tensors, checked and fused into the array that `abstract` outlines. `narrow` keeps 16-bit ones so."""
     if link.names[0] not in stored:
         return np.zeros(link.shape, abstract.dtype)
     parts = [weights.read(stored[name]) for name in link.names]

@@ -2,10 +2,12 @@
 
 import dataclasses
 import math
+import numbers
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
+import jax
 import numpy as np
 from jax.typing import DTypeLike
 
@@ -14,17 +16,20 @@ from ..layers.weights.narrow import narrowed, narrowing_pays, widen
 from ..pretrained import checkpoint
 from .engine import scoring
 from .engine.devices import check_mesh, outside_mesh, replicas
+from .engine.prompts import KeptPrompts
 from .engine.requests import Request
-from .errors import BadInput
-from .models.ensemble import Ensemble
+from .flow import results_in_order
 from .models.stacks import as_model
+from .models.step_model import StepModel
 from .pipeline import Call, Job, Pipeline
 from .progress import with_progress
 from .results import Result, results_of
-from .text.batches import Input, as_batch, each_input, in_runs, inputs_of
+from .text.batches import Input, as_batch, each_input, inputs_of
 from .text.inputs import Continuation
 from .text.streaming import TextStream
 from .text.tokenizer import LazyTokenizer, TextOptions
+
+PROMPT_MEMORY = 512 * 10**6
 
 
 class Generator:
@@ -38,6 +43,7 @@ class Generator:
         tokenizer_config: Fields of tokenizer_config.json, over the tokenizer's own. A `tokenizers.Tokenizer` has none,
             so chat needs its `chat_template` here.
         mesh: Heads and hidden features are split over its axis named "model", and rows over the others.
+        prompt_memory: The most bytes of prompts' keys and values to keep between calls, for a conversation's next turn.
 
     >>> Generator(model, defaults={"eos_token_id": 1}).generate([[5, 6]], num_beams=4)[0][0].tokens
     """
@@ -50,11 +56,15 @@ class Generator:
         defaults: Mapping[str, Any] | None = None,
         tokenizer_config: Mapping[str, Any] | None = None,
         mesh: Any = None,
+        prompt_memory: int = PROMPT_MEMORY,
     ) -> None:
         as_model(model)
         check_mesh(mesh)
         self.model = model
         self.mesh = mesh
+        self._kept = KeptPrompts()
+        self._reserves_steps = False
+        self.prompt_memory = prompt_memory
         self.defaults = dict(defaults or {})
         self.tokenizer_config = dict(tokenizer_config or {})
         self._tokenizer = LazyTokenizer(tokenizer)
@@ -88,9 +98,26 @@ class Generator:
     @property
     def decoding_model(self) -> Any:
         """A view of the model for decoding only, with its matrices in 16 bits where that is exact and faster."""
-        if self.mesh is not None or not isinstance(self._model, WholeModel | Ensemble) or not narrowing_pays():
+        if self.mesh is not None or not narrowing_pays():
             return self.model
-        return narrowed(self._model)
+        # A user's own functions might multiply by a matrix in the type that they find it in.
+        return jax.tree.map(
+            lambda node: narrowed(node) if isinstance(node, WholeModel) else node,
+            self._model,
+            is_leaf=lambda node: isinstance(node, WholeModel | StepModel),
+        )
+
+    @property
+    def prompt_memory(self) -> int:
+        """The most bytes of prompts' keys and values that are kept between calls. Lowering it frees them at once."""
+        return self._kept.most_bytes
+
+    @prompt_memory.setter
+    def prompt_memory(self, size: int) -> None:
+        if not isinstance(size, numbers.Real) or not size >= 0:
+            raise ValueError(f"prompt_memory must be a number of bytes, at least 0, got {size!r}")
+        self._kept.most_bytes = size
+        self._kept.trim()
 
     @property
     def tokenizer(self) -> Any:
@@ -132,7 +159,7 @@ class Generator:
                 - `tools`, `chat_template_kwargs`: For the chat template.
                 - `add_special_tokens`: By default, a text gets the tokenizer's, and a conversation its template's only.
                 - `skip_special_tokens`: False keeps them in the results' text.
-                - `slots`: How many inputs decode at once. The default suits the device and its memory.
+                - `slots`: The most inputs that decode at once. The default suits the device and its memory.
                 - `progress`: Shows a bar; by default, only on a terminal.
         """
         pipeline = self.pipeline(config, **options)
@@ -149,7 +176,11 @@ class Generator:
         cross_attention_logit_biases: Any = None,
         **options: Any,
     ) -> None:
-        """Compiles what `generate` needs for inputs of this number and these lengths, taking one step for each."""
+        """Compiles what `generate` needs for inputs of this number and these lengths, taking one step for each.
+
+        From then on, a search of up to 1,024 steps gets room for all of them at its start, since growing would compile.
+        """
+        self._reserves_steps = True
         pipeline = self.pipeline(config, **options | {"progress": False})
         given = inputs_of(inputs, decoder_prefixes, cross_attention_data, cross_attention_logit_biases)
         job = pipeline.prepare(as_model(self._model).spec, given)
@@ -170,23 +201,21 @@ class Generator:
         first_index: int = 0,
         **options: Any,
     ) -> Iterator[list[Result]]:
-        """`generate` as an iterator, for inputs too many to hold. It reads at most 256 of them ahead.
+        """`generate` as an iterator, for inputs too many to hold. Another thread reads at most 256 of them ahead.
 
         One `decoder_prefix` serves all the inputs. The data and the biases are iterables that are read beside them.
         Indices, which seed samples and name bad inputs, count from `first_index`, so a run can be continued.
         """
         pipeline = self.pipeline(config, **options)
-        spec = as_model(self._model).spec
         items = [inputs] if isinstance(inputs, str) else inputs
-        first = first_index
-        for some in in_runs(each_input(items, decoder_prefix, cross_attention_data, cross_attention_logit_biases)):
-            try:
-                job = pipeline.prepare(spec, some, first)
-            except BadInput as error:
-                yield from self._decode(pipeline, pipeline.prepare(spec, some[: error.index - first], first))
-                raise
-            yield from self._decode(pipeline, job)
-            first += len(some)
+        given = each_input(items, decoder_prefix, cross_attention_data, cross_attention_logit_biases)
+        if isinstance(config, list | tuple):
+            # With a config for each, the inputs are few enough to hold.
+            yield from self._decode(pipeline, pipeline.prepare(as_model(self._model).spec, list(given), first_index))
+            return
+        results = results_in_order(pipeline, self.decoding_model, given, first_index)
+        total = len(items) if isinstance(items, Sized) else None
+        yield from with_progress(results, total, pipeline.call.progress, first_index)
 
     @outside_mesh
     def stream(self, item: Any, config: Any = None, **options: Any) -> TextStream:
@@ -227,7 +256,8 @@ class Generator:
         given = inputs_of(inputs, None, cross_attention_data, cross_attention_logit_biases)
         tasks, wanted = pipeline.prepare_scoring(model.spec, given, as_batch(continuations))
         results: list[list[Any]] = [[None] * len(several) for several in wanted]
-        for task, found in with_progress(scoring.log_probs(replicas(model, self.mesh), tasks), len(tasks), progress):
+        scored = scoring.log_probs(replicas(model, self.mesh), tasks, self._kept)
+        for task, found in with_progress(scored, len(tasks), progress):
             index = task.request.index
             for rank, log_probs in zip(task.ranks, found, strict=True):
                 results[index][rank] = self._scored(pipeline, task.request, wanted[index][rank], log_probs)
@@ -250,7 +280,14 @@ class Generator:
     def pipeline(self, config: Any, /, **options: Any) -> Pipeline:
         """The steps of a call with these arguments, for tools that need more than its results."""
         tokenizer = self._tokenizer.under(self.tokenizer_config)
-        return Pipeline(tokenizer=tokenizer, defaults=self.defaults, mesh=self.mesh, call=Call.of(config, **options))
+        return Pipeline(
+            tokenizer=tokenizer,
+            defaults=self.defaults,
+            mesh=self.mesh,
+            call=Call.of(config, **options),
+            kept=self._kept,
+            reserves_steps=self._reserves_steps,
+        )
 
     def prepare_one(self, item: Any, config: Any, /, **options: Any) -> tuple[Pipeline, Job]:
         """The pipeline and the job of a call that takes a single input, as `stream` does."""

@@ -16,12 +16,12 @@ from ..decoding.model import ModelSpec
 from ..decoding.plan import Plan
 from ..decoding.planning import make_plan, most_steps, needs_text
 from ..decoding.settings import UNLIMITED, Settings
-from .engine import scheduler
-from .engine.devices import replicas
+from .engine.devices import outside_mesh, replicas
+from .engine.engine import Engine
 from .engine.lane import Answer
+from .engine.prompts import KeptPrompts
 from .engine.requests import Request
 from .engine.scoring import Task
-from .engine.shapes import bucket
 from .errors import BadInput, about_input
 from .models.stacks import as_model
 from .progress import with_progress
@@ -92,12 +92,18 @@ def _check_sources_agree(requests: Sequence[Request]) -> None:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Pipeline:
-    """What `Generator` and `Evaluator` both do with a call, whatever the model is."""
+    """What `Generator` and `Evaluator` both do with a call, whatever the model is.
+
+    Attributes:
+        reserves_steps: Searches with a modest limit start with room for it, so their outputs decide no shape.
+    """
 
     tokenizer: CallTokenizer
     defaults: Mapping[str, Any]
     mesh: Mesh | None
     call: Call
+    kept: KeptPrompts = dataclasses.field(default_factory=KeptPrompts)
+    reserves_steps: bool = False
 
     def configs(self, spec: ModelSpec, count: int) -> list[Search]:
         """Each input's config, with the options and the defaults filled in."""
@@ -125,7 +131,6 @@ class Pipeline:
         plan, settings = make_plan(configs, vocabulary, spec.normalize)
         leaves, structure = jax.tree.flatten(_keyed(plan, settings, self.call, first))
         requests = []
-        longest = 0
         for row, (given, config) in enumerate(zip(inputs, configs, strict=True)):
             if given is None:
                 continue
@@ -145,12 +150,13 @@ class Pipeline:
                 prefix=prompt.ids,
                 biases=biases,
                 settings=own,
+                steps=min(steps, spec.max_positions or steps),
+                reserves_steps=self.reserves_steps,
                 constrained=config.constraint is not None,
             )
             requests.append(request)
-            longest = max(longest, min(steps, spec.max_positions or steps))
         _check_sources_agree(requests)
-        return Job(plan.replace(steps=bucket(longest, 8, fine_from=128), always_answers=True), requests, first)
+        return Job(plan.replace(always_answers=True), requests, first)
 
     def prepare_scoring(
         self, spec: ModelSpec, inputs: Sequence[Input], continuations: Sequence[Any]
@@ -182,12 +188,21 @@ class Pipeline:
         _check_sources_agree([task.request for task in tasks])
         return tasks, wanted
 
+    @outside_mesh
+    def engine(self, model: Any, plan: Plan) -> Engine:
+        """An engine for this call, with nothing submitted yet."""
+        return Engine(replicas(as_model(model), self.mesh), plan, self.call.slots, self.kept)
+
     def run(self, model: Any, job: Job) -> Iterable[Answer]:
         """The answers to a job's requests, as they finish."""
-        answers: Iterator[Answer] = scheduler.decode(
-            replicas(as_model(model), self.mesh), job.plan, job.requests, self.call.slots
-        )
-        return with_progress(answers, len(job.requests), self.call.progress, job.first)
+
+        def answers() -> Iterator[Answer]:
+            with self.engine(model, job.plan) as engine:
+                engine.submit(job.requests)
+                while engine.unanswered:
+                    yield from engine.advance()
+
+        return with_progress(answers(), len(job.requests), self.call.progress, job.first)
 
     def text(self, request: Request, tokens: Sequence[int]) -> str | None:
         """What the tokens add to the text of a request's prefix. None if there is no tokenizer."""

@@ -30,7 +30,7 @@ def start(plan: Plan, state: SearchState) -> SearchState:
 
 def _text_start(plan: Plan, state: SearchState) -> Int[Array, " batch"]:
     """Where the constrained text starts in each history: after the prefix, and after a forced first token."""
-    return state.prefix_length + ((state.prefix_length == 1) & (plan.search.forced_bos_token_id is not None))
+    return state.prefix_length + ((state.prefix_length == 1) & plan.forces_bos)
 
 
 def _before_text(plan: Plan, state: SearchState) -> Bool[Array, " batch"]:

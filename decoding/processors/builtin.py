@@ -5,14 +5,12 @@ from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int
 
-from ...configs.search import as_tuple
 from ..plan import Plan
 from .protocol import Context, Processor, Scores, build_processor, completions, stateless, stop_when
 from .stages import Stages
-from .stops import ends_sequence
+from .stops import ends_sequence, stop_strings
 
 
 def _set(
@@ -56,9 +54,9 @@ def ban_ngrams(size: int, scores: Scores, context: Context) -> Scores:
     return _set(scores, context.tokens[:, size - 1 :], matches, -jnp.inf)
 
 
-def ban_words(words: tuple[tuple[int, ...], ...], scores: Scores, context: Context) -> Scores:
+def ban_words(words: Int[Array, "words width"], scores: Scores, context: Context) -> Scores:
     last, matches = completions(words, context)
-    single = np.array([[len(word) == 1 for word in words]])
+    single = words[None, :, -2] < 0
     # As in transformers, a word that is only EOS is no ban: the row could never end.
     only_eos = (context.settings.eos_token_ids[:, None] == last[:, :, None]).any(axis=2) & single
     return _set(scores, last, matches & ~only_eos, -jnp.inf)
@@ -70,54 +68,53 @@ def minimum_length(scores: Scores, context: Context) -> Scores:
     return _set(scores, settings.eos_token_ids, early[:, None] & (settings.eos_token_ids >= 0), -jnp.inf)
 
 
-def _force(scores: Scores, tokens: tuple[int, ...], rows: Bool[Array, " rows"]) -> Scores:
-    forced = jnp.full((1, scores.shape[1]), -jnp.inf).at[0, np.array(tokens)].set(0)
+def _force(scores: Scores, tokens: Int[Array, " ids"], rows: Bool[Array, " rows"]) -> Scores:
+    forced = jnp.full((1, scores.shape[1]), -jnp.inf).at[0, tokens].set(0)
     return jnp.where(rows[:, None], forced, scores)
 
 
-def force_first(tokens: tuple[int, ...], scores: Scores, context: Context) -> Scores:
+def force_first(tokens: Int[Array, " ids"], scores: Scores, context: Context) -> Scores:
     return _force(scores, tokens, context.length == 1)
 
 
-def force_last(tokens: tuple[int, ...], scores: Scores, context: Context) -> Scores:
+def force_last(tokens: Int[Array, " ids"], scores: Scores, context: Context) -> Scores:
     return _force(scores, tokens, context.step == context.settings.limit(context.prefix_length) - 1)
 
 
-def suppress(tokens: tuple[int, ...], scores: Scores, context: Context) -> Scores:
-    return scores.at[:, np.array(tokens)].set(-jnp.inf)
+def suppress(tokens: Int[Array, " ids"], scores: Scores, context: Context) -> Scores:
+    return scores.at[:, tokens].set(-jnp.inf)
 
 
-def suppress_first(tokens: tuple[int, ...], forces_bos: bool, scores: Scores, context: Context) -> Scores:
+def suppress_first(tokens: Int[Array, " ids"], forces_bos: bool, scores: Scores, context: Context) -> Scores:
     first = context.step == ((context.prefix_length == 1) & forces_bos)
-    return _set(scores, np.array([tokens]), first[:, None], -jnp.inf)
+    return _set(scores, tokens[None], first[:, None], -jnp.inf)
 
 
 def _edits(plan: Plan) -> Iterator[Callable[[Scores, Context], Scores]]:
-    search = plan.search
-    bos = as_tuple(search.forced_bos_token_id)
+    lists = plan.lists
     if plan.has_penalties:
         yield penalties
-    if search.no_repeat_ngram_size:
-        yield functools.partial(ban_ngrams, search.no_repeat_ngram_size)
-    if search.bad_words_ids:
-        yield functools.partial(ban_words, search.bad_words_ids)
+    if plan.search.no_repeat_ngram_size:
+        yield functools.partial(ban_ngrams, plan.search.no_repeat_ngram_size)
+    if lists.bad_words is not None:
+        yield functools.partial(ban_words, lists.bad_words)
     if plan.has_minimum:
         yield minimum_length
-    if bos:
-        yield functools.partial(force_first, bos)
+    if plan.forces_bos:
+        yield functools.partial(force_first, lists.forced_first)
     if plan.forces_eos:
-        yield functools.partial(force_last, as_tuple(search.forced_eos_token_id))
-    if search.suppress_tokens:
-        yield functools.partial(suppress, search.suppress_tokens)
-    if search.begin_suppress_tokens:
-        yield functools.partial(suppress_first, search.begin_suppress_tokens, bool(bos))
+        yield functools.partial(force_last, lists.forced_last)
+    if lists.suppressed is not None:
+        yield functools.partial(suppress, lists.suppressed)
+    if lists.suppressed_first is not None:
+        yield functools.partial(suppress_first, lists.suppressed_first, plan.forces_bos)
 
 
 def stages_of(plan: Plan) -> Stages:
     """All of a search's processors: ours, and then the user's."""
     processors: list[Processor] = [stateless(edit) for edit in _edits(plan)]
-    if plan.search.stop_sequences:
-        processors.append(stop_when(functools.partial(ends_sequence, plan.search.stop_sequences)))
-    if plan.stop_strings is not None:
-        processors.append(plan.stop_strings)
+    if plan.lists.stop_sequences is not None:
+        processors.append(stop_when(functools.partial(ends_sequence, plan.lists.stop_sequences)))
+    if plan.lists.stop_strings is not None:
+        processors.append(stop_strings(plan.lists.stop_strings))
     return Stages.of([*processors, *map(build_processor, plan.search.processors)])

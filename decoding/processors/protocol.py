@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
@@ -47,13 +46,11 @@ class Context(struct.PyTreeNode):
 
 
 def completions(
-    words: tuple[tuple[int, ...], ...], context: Context
-) -> tuple[Int[np.ndarray, "1 words"], Bool[Array, "rows words"]]:
-    """Each word's last token, and whether a row ends with the rest of it."""
-    longest = max(map(len, words))
-    table = np.array([(-1,) * (longest - len(word)) + word for word in words], np.int32)[None]
-    heads = table[:, :, :-1]
-    return table[:, :, -1], ((heads == context.last_tokens(longest - 1)[:, None]) | (heads < 0)).all(axis=2)
+    words: Int[Array, "words width"], context: Context
+) -> tuple[Int[Array, "1 words"], Bool[Array, "rows words"]]:
+    """Each word's last token, and whether a row ends with the rest of it. -1 stands before a shorter word."""
+    heads = words[None, :, :-1]
+    return words[None, :, -1], ((heads == context.last_tokens(heads.shape[2])[:, None]) | (heads < 0)).all(axis=2)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -6,14 +6,16 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, ArrayLike, Bool, Int
 
 from ..vocabulary import Vocabulary
 from .protocol import Context, Processor, Scores, completions
 
+_FEWEST_STATES = 64
+
 
 def ends_sequence(
-    sequences: tuple[tuple[int, ...], ...], tokens: Int[Array, "#rows count"], context: Context
+    sequences: Int[Array, "words width"], tokens: Int[Array, "#rows count"], context: Context
 ) -> Bool[Array, "rows count"]:
     last, ready = completions(sequences, context)
     return ((tokens[:, :, None] == last[:, None]) & ready[:, None]).any(axis=2)
@@ -46,20 +48,26 @@ def _token_automaton(strings: Sequence[bytes], spellings: Sequence[bytes]) -> In
     return (2 * states + hits).T
 
 
-@functools.lru_cache(maxsize=16)
-def stop_strings(strings: tuple[str, ...], vocabulary: Vocabulary) -> Processor:
-    """A stop rule for the token in which any of these strings ends."""
-    encoded = [string.encode() for string in strings]
-    table = _token_automaton(encoded, vocabulary.spellings)
+@functools.lru_cache(maxsize=4)
+def stop_table(strings: tuple[str, ...], vocabulary: Vocabulary) -> Int[np.ndarray, "states vocab"]:
+    """The strings' automaton over tokens, with spare states, so that most lists of strings have one shape."""
+    table = _token_automaton([string.encode() for string in strings], vocabulary.spellings)
+    states = max(_FEWEST_STATES, 1 << (len(table) - 1).bit_length())
+    return np.pad(table, ((0, states - len(table)), (0, 0)))
+
+
+def stop_strings(table: Int[ArrayLike, "states vocab"]) -> Processor:
+    """A stop rule for the token in which any of a `stop_table`'s strings ends."""
+    table = jnp.asarray(table)
 
     def look_up(state: Array, tokens: Array) -> Array:
         # A model may have more ids than its tokenizer, and they add no text.
         known = (tokens >= 0) & (tokens < table.shape[1])
-        return jnp.where(known, jnp.asarray(table)[state, tokens], 2 * state).astype(jnp.int32)
+        return jnp.where(known, table[state, tokens], 2 * state).astype(jnp.int32)
 
     def init(context: Context) -> Array:
         # As in transformers, a string may start in the prefix. `update` reads its last token.
-        recent = context.last_tokens(max(map(len, encoded)))[:, :-1]
+        recent = context.last_tokens(len(table))[:, :-1]
         start = jnp.zeros_like(context.step)
         return jax.lax.scan(lambda state, token: (look_up(state, token) // 2, None), start, recent.T)[0]
 

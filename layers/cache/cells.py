@@ -23,6 +23,14 @@ def cells_for(tokens: int, window: int | None) -> int:
     return tokens if window is None else min(tokens, window)
 
 
+def with_cells_for(array: Array, axis: int, window: int | None, steps: int, more_steps: int, fill: int = 0) -> Array:
+    """An array whose `axis` has the cells for `steps`, padded to those for `more_steps`."""
+    size = array.shape[axis]
+    padding = [(0, 0)] * array.ndim
+    padding[axis] = (0, size // cells_for(steps, window) * cells_for(more_steps, window) - size)
+    return jnp.pad(array, padding, constant_values=fill)
+
+
 def _as_tokens(positions: Int[Array, "batch cells"]) -> Tokens:
     return Tokens(position=positions, segment=(positions >= 0).astype(jnp.int32))
 
@@ -77,6 +85,16 @@ class CellTable(struct.PyTreeNode):
         """The table with a generated part for each of an input's `count` rows."""
         return self._with_generated(len(self.prompt) * count, cells_for(steps, self.window))
 
+    def grow(self, steps: int, more_steps: int) -> "CellTable":
+        """The table with a larger generated part, in which every key keeps its cell."""
+
+        def padded(array: Array | None, fill: int = 0) -> Array | None:
+            return None if array is None else with_cells_for(array, -1, self.window, steps, more_steps, fill)
+
+        return self.replace(
+            generated=padded(self.generated, -1), lineage=padded(self.lineage), ancestors=padded(self.ancestors)
+        )
+
     def follow(self, parents: Int[AnyArray, "batch beams"]) -> "CellTable":
         """The table in which each beam has its parent's ancestors."""
         if self.lineage is not None:
@@ -119,15 +137,17 @@ class CellTable(struct.PyTreeNode):
         """The prompt part without the positions from `time_step` on, which a row that was rolled back still has."""
         return jnp.where(self.prompt < time_step, self.prompt, -1)
 
-    def _place_in_prompt(self, tokens: Tokens) -> tuple["CellTable", Placement]:
-        """A token's cell is its position, modulo the capacity."""
+    def _place_in_prompt(
+        self, tokens: Tokens, origin: Int[Array, "batch 1"] | int = 0
+    ) -> tuple["CellTable", Placement]:
+        """A token's cell is its position less the `origin`, modulo the capacity."""
         batch, capacity = self.prompt.shape
         real = tokens.real
         start = tokens.position[:, :1]
         before = self._prompt_before(start)
         end = start + real.sum(axis=1, keepdims=True)
         kept = real & (tokens.position >= end - capacity)
-        cells = jnp.where(kept, tokens.position % max(capacity, 1), capacity)
+        cells = jnp.where(kept, (tokens.position - origin) % max(capacity, 1), capacity)
         after = before.at[jnp.arange(batch)[:, None], cells].set(tokens.position, mode="drop")
         may_overwrite = capacity == self.window and real.shape[1] > 1
         if may_overwrite:
@@ -135,9 +155,12 @@ class CellTable(struct.PyTreeNode):
         return self.replace(prompt=after), Placement(cells=cells, prompt=_as_tokens(after))
 
     def _place_in_own(self, tokens: Tokens) -> tuple["CellTable", Placement]:
-        """Each row's generated part fills as a prompt does."""
+        """Each row's generated part fills as a prompt does. It starts at its first cell, so that it can grow."""
         assert self.generated is not None
-        own, placement = CellTable(self.window, prompt=self.generated).place(tokens)
+        batch = len(self.prompt)
+        prompt = self._prompt_before(tokens.regroup(batch).position[:, :1])
+        origin = jnp.repeat(prompt.max(axis=1, keepdims=True, initial=-1) + 1, len(self.generated) // batch, axis=0)
+        own, placement = CellTable(self.window, prompt=self.generated)._place_in_prompt(tokens, origin)
         return self.replace(generated=own.prompt), placement.replace(generated=placement.prompt)
 
     def _place_by_step(self, tokens: Tokens) -> tuple["CellTable", Placement]:

@@ -10,7 +10,7 @@ from ...configs.masks import Mask
 from ..attention.dense import Keys
 from ..checks import AnyArray
 from ..tokens import Tokens, regroup
-from .cells import CellTable, Placement, cells_for
+from .cells import CellTable, Placement, cells_for, with_cells_for
 
 
 def _write_head(
@@ -94,6 +94,10 @@ class KeyValueCache(struct.PyTreeNode):
 
     def split(self, count: int, steps: int) -> "KeyValueCache":
         return self._with_generated(len(self.prompt.keys) * count, cells_for(steps, self.window))
+
+    def grow(self, steps: int, more_steps: int) -> "KeyValueCache":
+        larger = jax.tree.map(lambda array: with_cells_for(array, 2, self.window, steps, more_steps), self.generated)
+        return self.replace(generated=larger)
 
     def follow(self, parents: Int[AnyArray, "batch beams"]) -> "KeyValueCache":
         return self

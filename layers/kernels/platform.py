@@ -34,8 +34,8 @@ def cpu() -> Platform:
         # A step's small operations use one core, so a second lane fills the gaps.
         lanes=2,
         # Products near their full speed at this many rows.
-        step_rows=128,
-        prefill_tokens=256,
+        step_rows=64,
+        prefill_tokens=512,
         products_at_once=10**11,
         # The attention kernel reads nothing else.
         float32_cache=True,

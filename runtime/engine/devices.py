@@ -20,9 +20,14 @@ _Result = TypeVar("_Result")
 
 @dataclasses.dataclass(frozen=True)
 class Replica:
-    """A model as an argument of compiled programs, and the devices that it spans. With no mesh, JAX places the work."""
+    """A model as an argument of compiled programs, and the devices that it spans. With no mesh, JAX places the work.
+
+    Attributes:
+        origin: The weights as the caller holds them, by which they are recognised in a later call.
+    """
 
     model: Partitioned
+    origin: Partitioned
     spec: ModelSpec
     mesh: Mesh | None = None
 
@@ -100,15 +105,16 @@ def _parts(model: Partitioned, mesh: Mesh) -> list[Mesh]:
 def replicas(model: Model, mesh: Mesh | None) -> list[Replica]:
     """This process's copies of a model. Weights that lie on a mesh of the same devices stay as they are."""
     view = without_dropout(model)
-    weights = Partitioned.of(view)
-    own = next(filter(None, map(_mesh_of, weights.arrays)), None)
+    origin = Partitioned.of(view)
+    own = next(filter(None, map(_mesh_of, origin.arrays)), None)
     if mesh is None or (own is not None and set(own.devices.flat) == set(mesh.devices.flat)):
         mesh = own
     if mesh is None:
-        return [Replica(_pinned(weights), model.spec)]
+        return [Replica(_pinned(origin), origin, model.spec)]
     weights = _placed(view, mesh)
     if any(len({device.process_index for device in part.devices.flat}) > 1 for part in _parts(weights, mesh)):
         # Processes decode apart, so each needs all the weights.
         weights = jax.device_put(weights, NamedSharding(mesh, PartitionSpec()))
     local = [part for part in _parts(weights, mesh) if part.local_devices]
-    return [Replica(jax.tree.map(functools.partial(_on_part, mesh=part), weights), model.spec, part) for part in local]
+    copies = [jax.tree.map(functools.partial(_on_part, mesh=part), weights) for part in local]
+    return [Replica(copy, origin, model.spec, part) for copy, part in zip(copies, local, strict=True)]

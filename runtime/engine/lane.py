@@ -1,13 +1,12 @@
 """A lane: a fixed set of slots that step together on one thread, each decoding one input at a time."""
 
 import itertools
-from collections.abc import Iterator
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
-from jaxtyping import Bool
 
 from ...decoding.hypotheses import EMPTY, Hypotheses
 from ...decoding.plan import Plan
@@ -15,8 +14,24 @@ from ...decoding.state import SearchState
 from ...layers.kernels import platform
 from . import programs
 from .devices import Replica
-from .prefill import Ready
+from .prefill import Staged
 from .requests import Request
+from .shapes import Shape
+
+
+class Ticket(NamedTuple):
+    """A request, and its place in the order of arrival."""
+
+    number: int
+    request: Request
+
+
+class Ready(NamedTuple):
+    """A request's ticket, and its row among some staged inputs."""
+
+    ticket: Ticket
+    staged: Staged
+    row: np.int32
 
 
 class Answer(NamedTuple):
@@ -26,14 +41,6 @@ class Answer(NamedTuple):
     hypotheses: Hypotheses
 
 
-class _Handover(NamedTuple):
-    """A search that is under way in a slot of another lane's state."""
-
-    request: Request
-    state: SearchState
-    slot: np.int32
-
-
 def _steps_at_once(replica: Replica, rows: int) -> int:
     """How many steps take about half a second. Fewer than 16 rows cost as much, in reading the weights."""
     products = max(rows, 16) * sum(array.size for array in replica.model.arrays)
@@ -41,84 +48,90 @@ def _steps_at_once(replica: Replica, rows: int) -> int:
 
 
 class Lane:
-    """Decodes `first`, and whatever it finds in `waiting` when it has free slots.
+    """Decodes `first`, and whatever is admitted to its free slots.
 
-    A half-empty step costs as much as a full one, so at the end one of two partners takes over the other's searches.
+    Only `advance` may run on another thread. All compiling is done on the caller's, where JAX's context managers hold.
     """
 
-    def __init__(
-        self,
-        replica: Replica,
-        plan: Plan,
-        slots: int,
-        first: Ready,
-        waiting: Iterator[Ready],
-        partner: "Lane | None" = None,
-    ) -> None:
-        self._model = replica.model
+    def __init__(self, replica: Replica, plan: Plan, shape: Shape, slots: int, first: Ready) -> None:
+        self._replica = replica
         self._mesh = replica.mesh
-        self._plan = jax.device_put(plan, replica.mesh and NamedSharding(replica.mesh, PartitionSpec()))
-        self._slots = slots
-        self._steps_at_once = _steps_at_once(replica, slots * plan.strategy.num_rows)
-        self._waiting = waiting
-        self._state = programs.start(self._plan, self._model, first.staged, first.row, mesh=self._mesh, count=slots)
-        self._busy = {0: first.request}
-        self._arriving: list[_Handover] = []
-        self._partner = partner
-        # Compiled here, because `advance` may run on another thread, which JAX's context managers do not reach.
-        lowered = programs.advance.lower(
-            self._plan, self._model, self._state, self._is_busy(), np.int32(1), mesh=self._mesh
-        )
-        self._advance = lowered.compile()
-        self._results = programs.results.lower(self._plan, self._record(), np.int32(0)).compile()
-        if partner is not None:
-            # Compiled now, because whether searches ever move depends on timing.
-            self._move = programs.move.lower(self._state, np.int32(0), self._state, np.int32(0)).compile()
-            partner._partner = self
-            partner._move = self._move
+        placed = jax.device_put(plan, replica.mesh and NamedSharding(replica.mesh, PartitionSpec()))
+        self._plan = placed.replace(steps=shape.capacity.steps)
+        self._tickets = {0: first.ticket}
+        state = programs.start(self._plan, replica.model, first.staged, first.row, mesh=self._mesh, count=slots)
+        self._adopt(shape, slots, state)
 
-    def _is_busy(self) -> Bool[np.ndarray, " slots"]:
-        return np.isin(np.arange(self._slots), list(self._busy))
+    def _adopt(self, shape: Shape, slots: int, state: SearchState) -> None:
+        self.shape = shape
+        self.slots = slots
+        self.is_outgrown = False
+        self._state = state
+        self._steps_at_once = _steps_at_once(self._replica, slots * self._plan.strategy.num_rows)
+        self._advance = programs.advance.compiled(*self._arguments(1), mesh=self._mesh)
 
-    def _free(self) -> list[int]:
-        return np.flatnonzero(~self._is_busy()).tolist()
+    def _arguments(self, steps: int) -> tuple[Any, ...]:
+        is_busy = np.array([slot in self._tickets for slot in range(self.slots)])
+        return self._plan, self._replica.model, self._state, is_busy, np.int32(steps)
 
-    def _record(self) -> SearchState:
-        """The part of the state that results are read from."""
-        return self._state.replace(cache=None, processor_state=None, history=None)
+    @property
+    def busy(self) -> int:
+        """How many slots are in use."""
+        return len(self._tickets)
 
-    def refill(self) -> bool:
-        """Fills the free slots, and says whether there is anything left to decode."""
-        while self._arriving:
-            arrival = self._arriving.pop()
-            slot = self._free()[0]
-            self._state = self._move(self._state, np.int32(slot), arrival.state, arrival.slot)
-            self._busy[slot] = arrival.request
-        for slot, ready in zip(self._free(), self._waiting, strict=False):
-            self._state = programs.refill(
-                self._plan, self._state, np.int32(slot), ready.staged, ready.row, mesh=self._mesh
-            )
-            self._busy[slot] = ready.request
-        self._hand_over_if_all_fit()
-        return bool(self._busy)
+    @property
+    def has_free_slot(self) -> bool:
+        return self.busy < self.slots
 
-    def _hand_over_if_all_fit(self) -> None:
-        partner = self._partner
-        # The partner may be stepping on another thread, but that only frees more of its slots.
-        if partner is None or not self._free() or len(self._busy) > len(partner._free()):
-            return
-        partner._arriving = [_Handover(request, self._state, np.int32(slot)) for slot, request in self._busy.items()]
-        partner._partner = None
-        self._partner = None
-        self._busy = {}
+    @property
+    def oldest(self) -> float:
+        """The lowest number among its tickets."""
+        return min((ticket.number for ticket in self._tickets.values()), default=math.inf)
 
-    def advance(self, once: bool = False) -> list[Answer]:
-        """Steps for a moment, or only `once`, and gives the requests that have finished. There may be none."""
-        steps = np.int32(1 if once else self._steps_at_once)
-        self._state = self._advance(self._plan, self._model, self._state, self._is_busy(), steps)
+    def admit(self, ready: Ready) -> None:
+        """Starts a search in a free slot."""
+        slot = next(slot for slot in range(self.slots) if slot not in self._tickets)
+        self._state = programs.refill(self._plan, self._state, np.int32(slot), ready.staged, ready.row, mesh=self._mesh)
+        self._tickets[slot] = ready.ticket
+
+    def advance(self, once: bool = False) -> None:
+        """Steps for a moment, or only `once`, or until a search is done or needs more room."""
+        self._state = self._advance(*self._arguments(1 if once else self._steps_at_once))
+        self._state.done.block_until_ready()
+
+    def collect(self) -> list[Answer]:
+        """Frees the slots whose searches are done, and gives their answers."""
         done = np.array(self._state.done)
-        found = {slot: self._results(self._plan, self._record(), np.int32(slot)) for slot in self._busy if done[slot]}
-        return [Answer(self._busy.pop(slot), row) for slot, row in jax.device_get(found).items()]
+        finished = [slot for slot in self._tickets if done[slot]]
+        progress = self._state.replace(step=np.array(self._state.step), limit=np.array(self._state.limit))
+        self.is_outgrown = bool((programs.is_outgrown(self._plan, progress) & ~done).any())
+        pairs = zip(finished, self._results(finished), strict=True)
+        return [Answer(self._tickets.pop(slot).request, found) for slot, found in pairs]
+
+    def _results(self, slots: list[int]) -> list[Hypotheses]:
+        """Each slot is cut out on the host, so that lanes of any size share a program."""
+        if not slots:
+            return []
+        record = jax.device_get(self._state.replace(cache=None, processor_state=None, history=None))
+        plan = jax.device_get(self._plan)
+        return jax.device_get([programs.results(plan, programs.rows_of(record, np.array([slot]))) for slot in slots])
+
+    def outline(self, shape: Shape, slots: int) -> SearchState:
+        """The shapes of the state that `resize` would make."""
+        plan = self._plan.replace(steps=shape.capacity.steps)
+        return programs.resize.eval_shape(plan, self._state, np.zeros(slots, np.int32), mesh=self._mesh)
+
+    def resize(self, shape: Shape, slots: int) -> list[Ticket]:
+        """Takes on more steps. It keeps the searches that are furthest along, and gives up those that have no slot."""
+        steps = np.array(self._state.step)
+        furthest = sorted(self._tickets, key=lambda slot: -steps[slot])
+        kept = furthest[:slots]
+        evicted = sorted(self._tickets[slot] for slot in furthest[slots:])
+        self._tickets = {new: self._tickets[old] for new, old in enumerate(kept)}
+        self._plan = self._plan.replace(steps=shape.capacity.steps)
+        order = np.resize(np.array(kept, np.int32), slots)
+        self._adopt(shape, slots, programs.resize(self._plan, self._state, order, mesh=self._mesh))
+        return evicted
 
     def agreed(self, slot: int) -> list[int]:
         """The tokens that start each of a search's live beams and best finished sequences, and so its every result."""
@@ -127,7 +140,7 @@ class Lane:
         live = np.array(state.sums)[slot] > -np.inf
         rows = np.array(state.history)[slot, live, start : start + np.array(state.step)[slot]].tolist()
         if (np.array(state.finished.reason)[slot] != EMPTY).any():
-            found = jax.device_get(self._results(self._plan, self._record(), np.int32(slot)))
+            [found] = self._results([slot])
             ended = zip(found.tokens, found.lengths, strict=True)
             rows += [tokens[:length].tolist() for tokens, length in ended if length]
         return [column[0] for column in itertools.takewhile(lambda ids: len(set(ids)) == 1, zip(*rows, strict=False))]

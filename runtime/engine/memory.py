@@ -1,51 +1,77 @@
-"""How many searches fit in a device's memory."""
+"""How many searches fit in the memory that a device has free."""
 
 import contextlib
-import os
 import pathlib
 import resource
-from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
-import numpy as np
+import psutil
 
 from ...decoding.plan import Plan
-from . import prefill, programs
+from ...layers.sharding import bytes_per_device
 from .devices import Replica
-from .requests import Request
 from .shapes import Shape
 
+# More slots than this much memory holds, or twice the weights, would hardly be faster.
+_ENOUGH_BYTES = 10**9
+# The other lanes, compiling and the caller need memory too.
+_SHARE_OF_FREE = 1 / 3
 
-def device_memory() -> int:
-    """In bytes. On the CPU, the machine's, or less if a container or `ulimit` caps it."""
-    if stats := jax.local_devices()[0].memory_stats():
-        return stats["bytes_limit"]
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    limits += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+
+def _free_on_host() -> int:
+    used = psutil.Process().memory_info()
+    free = [psutil.virtual_memory().available]
+    for kind, taken in ((resource.RLIMIT_AS, used.vms), (resource.RLIMIT_DATA, getattr(used, "data", used.rss))):
+        limit, _ = resource.getrlimit(kind)
+        if limit != resource.RLIM_INFINITY:
+            free.append(limit - taken)
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         with contextlib.suppress(OSError, ValueError):
-            limits.append(int(pathlib.Path("/sys/fs/cgroup", name).read_text()))
-    return min(limit for limit in limits if limit > 0)
+            free.append(int(pathlib.Path("/sys/fs/cgroup", name).read_text()) - used.rss)
+    return min(free)
 
 
-def _require(needed: int, memory: int, plan: Plan, shape: Shape) -> None:
-    if needed > memory:
-        width = "num_beams" if plan.strategy.reorders else "num_return_sequences"
-        raise ValueError(
-            f"{plan.strategy.num_rows} sequences of up to {plan.steps} tokens after "
-            f"{shape.capacity.source + shape.capacity.prompt} need {needed / 1e9:.0f} GB, and the device has "
-            f"{memory / 1e9:.0f} GB; lower max_new_tokens or {width}"
-        )
+def free_bytes(replica: Replica) -> int:
+    """What is not in use, by the weights or by anything else. On the CPU, a container or `ulimit` may cap it."""
+    placed = [array for array in replica.model.arrays if isinstance(array, jax.Array)]
+    devices = placed[0].sharding.addressable_devices if placed else jax.local_devices()[:1]
+    reports = [stats for device in devices if (stats := device.memory_stats())]
+    if not reports:
+        return _free_on_host()
+    return min(stats["bytes_limit"] - stats["bytes_in_use"] for stats in reports)
 
 
-def fitted(replica: Replica, plan: Plan, shape: Shape, requests: Sequence[Request], may_shrink: bool) -> Shape:
-    """The shape, with fewer slots if that is allowed and they would crowd the memory. Raises if not even one fits."""
-    memory = device_memory()
-    # A step's scores, and the moves of all the steps. Checked first, since absurd sizes cannot even be traced.
-    working = plan.strategy.num_rows * (16 * replica.spec.vocab_size + 64 * plan.steps)
-    _require(working, memory, plan, shape)
-    staged = prefill.outline(replica, shape, requests)
-    state = programs.start.eval_shape(plan, replica.model, staged, np.int32(0), mesh=replica.mesh, count=shape.slots)
-    needed = working + sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state)) // shape.slots
-    _require(needed, memory, plan, shape)
-    return shape.with_slots(min(shape.slots, max(1, memory // 8 // needed))) if may_shrink else shape
+class Budget(NamedTuple):
+    """The bytes on one device: those that are free, and those that are worth spending on a lane."""
+
+    replica: Replica
+    plan: Plan
+    free: int
+    enough: int
+
+    @classmethod
+    def of(cls, replica: Replica, plan: Plan) -> "Budget":
+        weights = sum(array.nbytes for array in replica.model.arrays)
+        return cls(replica, plan, free_bytes(replica), max(_ENOUGH_BYTES, 2 * weights))
+
+    def slot_bytes(self, shape: Shape, state: Any = None, slots: int = 1) -> int:
+        """What one slot needs of a state with `slots`: its arrays, a step's scores, and the moves of all the steps."""
+        working = self.plan.strategy.num_rows * (16 * self.replica.spec.vocab_size + 64 * shape.capacity.steps)
+        return working + bytes_per_device(state, self.replica.mesh) // slots
+
+    def require(self, shape: Shape, needed: int) -> None:
+        """Raises unless one search of this many bytes fits."""
+        if needed > self.free:
+            strategy = self.plan.strategy
+            raise ValueError(
+                f"{strategy.num_rows} sequences of up to {shape.capacity.steps} tokens after {shape.width} need "
+                f"{needed / 1e9:.2g} GB, and the device has {max(self.free, 0) / 1e9:.2g} GB free; "
+                f"lower max_new_tokens or {'num_beams' if strategy.reorders else 'num_return_sequences'}"
+            )
+
+    def fitted(self, slots: int, slot_bytes: int, asked: bool) -> int:
+        """`slots`, or a lower power of two if they would crowd the memory. If the caller `asked`, they may use more."""
+        share = int(self.free * _SHARE_OF_FREE)
+        most = max(1, (share if asked else min(share, self.enough)) // slot_bytes)
+        return slots if slots <= most else 1 << most.bit_length() - 1

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Int
 from ...decoding import loop
 from ...decoding.bounded import bounded_jit
 from ...decoding.finish import finish
+from ...decoding.growth import grown
 from ...decoding.hypotheses import Hypotheses
 from ...decoding.partition import Partitioned
 from ...decoding.plan import Plan
@@ -20,6 +21,12 @@ from ...layers.sharding import by_heads
 from .prefill import Staged
 
 
+def is_outgrown(plan: Plan, state: SearchState) -> Any:
+    """Which searches may not have room for another pass of the model, on the device or on the host."""
+    in_one_pass = 1 + (plan.search.prompt_lookup_num_tokens or 0)
+    return (state.step + in_one_pass > plan.steps) & (state.limit > plan.steps)
+
+
 def _per_row(path: Any, leaf: Array) -> Array:
     if not leaf.ndim:
         name = jax.tree_util.keystr(path)
@@ -27,12 +34,15 @@ def _per_row(path: Any, leaf: Array) -> Array:
     return leaf
 
 
-def _read(state: SearchState, slot: Int[Array, ""]) -> SearchState:
-    def read(leaf: Array) -> Array:
-        size = len(leaf) // len(state.step)
-        return jax.lax.dynamic_slice_in_dim(leaf, slot * size, size, allow_negative_indices=False)
+def rows_of(state: SearchState, slots: Any) -> SearchState:
+    """The searches in these slots, of a state on the device or on the host."""
+    count = len(state.step)
 
-    return jax.tree.map(read, state)
+    def take(leaf: Any) -> Any:
+        rows = len(leaf) // count
+        return leaf.reshape(count, rows, *leaf.shape[1:])[slots].reshape(len(slots) * rows, *leaf.shape[1:])
+
+    return jax.tree.map(take, state)
 
 
 def _written(state: SearchState, slot: Int[Array, ""], new: SearchState) -> SearchState:
@@ -48,7 +58,9 @@ def _started(plan: Plan, staged: Staged, row: Int[Array, ""], count: int) -> Sea
     def repeat(path: Any, leaf: Array) -> Array:
         return jnp.broadcast_to(jax.lax.dynamic_index_in_dim(_per_row(path, leaf), row), (count, *leaf.shape[1:]))
 
-    return jax.tree.map_with_path(_per_row, loop.init(plan, *jax.tree.map_with_path(repeat, staged)))
+    own = jax.tree.map_with_path(repeat, staged)
+    limit = jnp.minimum(own.settings.limit(own.lengths), own.room)
+    return jax.tree.map_with_path(_per_row, loop.init(plan, own.cache, own.prefix, own.lengths, own.settings, limit))
 
 
 @bounded_jit()
@@ -69,10 +81,10 @@ def refill(
     return by_heads(written.replace(observed=state.observed), mesh)
 
 
-@bounded_jit(donate_argnums=0)
-def move(state: SearchState, slot: Int[Array, ""], other: SearchState, other_slot: Int[Array, ""]) -> SearchState:
-    """Takes over a search from another lane."""
-    return _written(state, slot, _read(other, other_slot))
+@bounded_jit()
+def resize(plan: Plan, state: SearchState, slots: Int[Array, " count"], *, mesh: Mesh | None) -> SearchState:
+    """A state of the searches in these slots, with room for the plan's steps."""
+    return by_heads(grown(plan, rows_of(state, slots)), mesh)
 
 
 @bounded_jit(donate_argnums=2)
@@ -85,18 +97,19 @@ def advance(
     *,
     mesh: Mesh | None,
 ) -> SearchState:
-    """Steps until a busy slot's search is done, or has taken `most_steps` tokens."""
+    """Steps until a busy slot's search is done, has taken `most_steps` tokens, or needs more room."""
     tokens_to_scores = make_tokens_to_scores(model.whole(), attention=plan.observes)
     before = state.step
 
     def going(state: SearchState) -> Array:
-        return ~(busy & (state.done | (state.step - before >= most_steps))).any()
+        pauses = state.done | (state.step - before >= most_steps) | is_outgrown(plan, state)
+        return ~(busy & pauses).any()
 
     state = state.replace(done=state.done | ~busy)
     return by_heads(jax.lax.while_loop(going, functools.partial(loop.step, plan, tokens_to_scores), state), mesh)
 
 
 @bounded_jit()
-def results(plan: Plan, state: SearchState, slot: Int[Array, ""]) -> Hypotheses:
-    """One slot's results, without the axis for the inputs."""
-    return jax.tree.map(lambda leaf: leaf[0], finish(plan, _read(state, slot)))
+def results(plan: Plan, state: SearchState) -> Hypotheses:
+    """The results of a state with one slot, without the axis for the inputs."""
+    return jax.tree.map(lambda leaf: leaf[0], finish(plan, state))

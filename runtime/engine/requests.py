@@ -16,14 +16,18 @@ class Request:
         index: Its place among the inputs of its call.
         source: Token ids [length] or float features [length, ...], for a model that takes a source.
         settings: With one row.
+        steps: The most tokens that it can generate.
+        reserves_steps: Whether its search should start with room for them all, if they are not too many.
         constrained: Whether its output is under a constraint.
     """
 
     index: int
     prefix: list[int]
     settings: Settings
+    steps: int = 0
     source: np.ndarray | None = None
     biases: Float[np.ndarray, "heads target source"] | None = None
+    reserves_steps: bool = False
     constrained: bool = False
 
     @property

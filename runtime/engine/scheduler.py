@@ -1,62 +1,170 @@
-"""Decodes any number of requests in fixed slots, refilling each slot as its search finishes."""
+"""Decides which of one replica's lanes steps next, and keeps its slots filled from the requests that wait."""
 
+import collections
+import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent import futures
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
 
 from ...decoding.plan import Plan
-from ...layers.kernels import platform
-from .devices import Replica
-from .lane import Answer, Lane
-from .memory import fitted
-from .prefill import prefilled
+from . import programs
+from .lane import Lane, Ready, Ticket
+from .memory import Budget
+from .prefill import Prefiller
 from .requests import Request
-from .shapes import groups
+from .shapes import Shape, groups, slots_for, staged_for
 
-# How many requests are read ahead and sorted by length.
-LOOK_AHEAD = 4096
-
-
-def lanes_for(replica: Replica, plan: Plan, requests: list[Request], slots: int | None, threads: int) -> Iterator[Lane]:
-    """A further lane whenever one is asked for and requests are waiting. Those of one group share its queue."""
-    for shape, group in groups(plan, requests, slots, threads):
-        shape = fitted(replica, plan, shape, group, may_shrink=slots is None)
-        waiting = prefilled(replica, shape, group)
-        lane = None
-        for first in waiting:
-            lane = Lane(replica, plan, shape.slots, first, waiting, partner=lane)
-            yield lane
+# A lane that has grown beyond this many times its first steps takes no more requests, which would waste its room.
+_MOST_GROWTH = 4
 
 
-def _run(supplies: Sequence[Iterator[Lane]], threads: int) -> Iterator[Answer]:
-    """Keeps `threads` lanes of each supply running. XLA overlaps programs only when different threads launch them."""
-    running = {}
-    with futures.ThreadPoolExecutor(len(supplies) * threads) as pool:
+class _Sizes(NamedTuple):
+    """A lane's slots, how many inputs are prefilled at once for it, and whether memory allows a second such lane."""
 
-        def launch(supply: Iterator[Lane], lane: Lane | None) -> None:
-            while lane is not None and not lane.refill():
-                lane = next(supply, None)
-            if lane is not None:
-                running[pool.submit(lane.advance)] = supply, lane
-
-        for _ in range(threads):
-            for supply in supplies:
-                launch(supply, next(supply, None))
-        while running:
-            for future in futures.wait(running, return_when=futures.FIRST_COMPLETED).done:
-                answers = future.result()
-                launch(*running.pop(future))
-                yield from answers
+    slots: int
+    staged: int
+    may_double: bool
 
 
-def decode(replicas: Sequence[Replica], plan: Plan, requests: Iterable[Request], slots: int | None) -> Iterator[Answer]:
-    """Each request's answer, as they finish."""
-    if slots is not None and (not isinstance(slots, int) or slots < 1):
-        raise ValueError(f"slots must be an integer of at least 1, got {slots!r}")
-    threads = platform.current().lanes if slots is None and replicas[0].mesh is None else 1
-    requests = iter(requests)
-    while ahead := sorted(itertools.islice(requests, LOOK_AHEAD), key=lambda request: -request.length):
-        # Dealt in turn, so the shares are alike, and the same on every call.
-        shares = [ahead[index :: len(replicas)] for index in range(len(replicas))]
-        pairs = zip(replicas, shares, strict=True)
-        yield from _run([lanes_for(replica, plan, share, slots, threads) for replica, share in pairs], threads)
+@dataclasses.dataclass
+class _Queue:
+    """The requests of one shape that have no slot yet. Those that are `ready` are prefilled, and come first."""
+
+    shape: Shape
+    ready: collections.deque[Ready] = dataclasses.field(default_factory=collections.deque)
+    waiting: collections.deque[Ticket] = dataclasses.field(default_factory=collections.deque)
+    wanted_slots: int = 0
+    sizes: _Sizes | None = None
+    lanes: list[Lane] = dataclasses.field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.ready) + len(self.waiting)
+
+    @property
+    def oldest(self) -> float:
+        """The number of the first request in line."""
+        return self.ready[0].ticket.number if self.ready else self.waiting[0].number if self.waiting else math.inf
+
+
+class Scheduler:
+    """First come, first served: the lane that has or would take the oldest request steps next.
+
+    Args:
+        most_slots: The caller's limit for a lane.
+    """
+
+    def __init__(self, prefiller: Prefiller, plan: Plan, most_slots: int | None) -> None:
+        self._prefiller = prefiller
+        self._replica = prefiller.replica
+        self._plan = plan
+        self._most_slots = most_slots
+        self._numbers = itertools.count()
+        self._queues: dict[Shape, _Queue] = {}
+        self._lanes: list[Lane] = []
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        """Adds requests, in the order that suits them among themselves."""
+        spec = self._replica.spec
+        for shape, group in groups(spec, self._plan, requests):
+            # Neighbours in the first order share the most tokens. In the second, the last to finish are quick.
+            group.sort(key=lambda request: request.prefix if spec.resumes else [-request.length])
+            self._enqueue(shape, [Ticket(next(self._numbers), request) for request in group])
+
+    def next_lane(self, stepping: Sequence[Lane]) -> Lane | None:
+        """A lane that is not among those `stepping`, with its slots filled. None if there is no work for another."""
+        self._drop_spent(stepping)
+        ranks: list[tuple[float, Lane | _Queue]] = [(lane.oldest, lane) for lane in self._lanes if lane not in stepping]
+        for queue in self._queues.values():
+            resting = [lane for lane in queue.lanes if lane not in stepping]
+            if queue and (resting or self._wants_another_lane(queue)):
+                ranks.append((queue.oldest, resting[0] if resting else queue))
+        if not ranks:
+            return None
+        _, chosen = min(ranks, key=lambda rank: rank[0])
+        lane = self._open(chosen) if isinstance(chosen, _Queue) else chosen
+        if lane.is_outgrown:
+            self._grow(lane)
+        for queue in self._queues.values():
+            while lane in queue.lanes and queue and lane.has_free_slot:
+                lane.admit(self._take(queue))
+        return lane
+
+    def _enqueue(self, shape: Shape, tickets: Sequence[Ticket]) -> None:
+        queue = self._queues.setdefault(shape, _Queue(shape))
+        queue.waiting.extend(tickets)
+        wanted = slots_for(shape, self._plan, len(queue), self._most_slots)
+        if wanted > queue.wanted_slots:
+            # Its smaller lanes finish what they have.
+            queue.wanted_slots = wanted
+            queue.sizes = None
+            queue.lanes = []
+
+    def _drop_spent(self, stepping: Sequence[Lane]) -> None:
+        self._queues = {
+            shape: queue
+            for shape, queue in self._queues.items()
+            if queue or any(lane in stepping or lane.busy for lane in queue.lanes)
+        }
+        wanted = [*stepping, *(lane for queue in self._queues.values() if queue for lane in queue.lanes)]
+        self._lanes = [lane for lane in self._lanes if lane.busy or lane in wanted]
+        for queue in self._queues.values():
+            queue.lanes = [lane for lane in queue.lanes if lane in self._lanes]
+
+    def _wants_another_lane(self, queue: _Queue) -> bool:
+        if not queue.lanes or queue.sizes is None:
+            return True
+        return queue.sizes.may_double and 2 * len(queue) >= queue.sizes.slots
+
+    def _sizes(self, queue: _Queue) -> _Sizes:
+        shape = queue.shape
+        budget = Budget.of(self._replica, self._plan)
+        # Checked before tracing too, since absurd sizes cannot be traced.
+        budget.require(shape, budget.slot_bytes(shape))
+        slots = queue.wanted_slots
+        staged = staged_for(shape, slots)
+        sample = [ticket.request for ticket in itertools.islice(queue.waiting, staged)]
+        outline = self._prefiller.outline(shape, staged, sample or [queue.ready[0].ticket.request])
+        plan = self._plan.replace(steps=shape.capacity.steps)
+        mesh = self._replica.mesh
+        state = programs.start.eval_shape(plan, self._replica.model, outline, np.int32(0), mesh=mesh, count=slots)
+        needed = budget.slot_bytes(shape, state, slots)
+        budget.require(shape, needed)
+        asked = self._most_slots is not None
+        slots = budget.fitted(slots, needed, asked)
+        return _Sizes(slots, min(staged, slots), budget.fitted(2 * slots, needed, asked) == 2 * slots)
+
+    def _open(self, queue: _Queue) -> Lane:
+        queue.sizes = queue.sizes or self._sizes(queue)
+        lane = Lane(self._replica, self._plan, queue.shape, queue.sizes.slots, self._take(queue))
+        queue.lanes.append(lane)
+        self._lanes.append(lane)
+        return lane
+
+    def _take(self, queue: _Queue) -> Ready:
+        assert queue.sizes is not None
+        if not queue.ready:
+            rows = queue.sizes.staged
+            tickets = [queue.waiting.popleft() for _ in range(min(rows, len(queue.waiting)))]
+            staged = self._prefiller.stage(queue.shape, rows, [ticket.request for ticket in tickets])
+            queue.ready.extend(Ready(ticket, staged, np.int32(row)) for row, ticket in enumerate(tickets))
+        return queue.ready.popleft()
+
+    def _grow(self, lane: Lane) -> None:
+        """Gives a lane more steps. Searches that no longer fit in memory start again later, with room for as many."""
+        shape = lane.shape.grown()
+        queue = next((queue for queue in self._queues.values() if lane in queue.lanes), None)
+        stays_open = bool(queue) and shape.capacity.steps <= _MOST_GROWTH * queue.shape.capacity.steps
+        if queue is not None and not stays_open:
+            queue.lanes.remove(lane)
+        slots = lane.slots if stays_open else min(lane.slots, slots_for(shape, self._plan, lane.busy, lane.slots))
+        budget = Budget.of(self._replica, self._plan)
+        needed = budget.slot_bytes(shape, lane.outline(shape, slots), slots)
+        budget.require(shape, needed)
+        # Starting again wastes work, so searches that are under way may use all the memory that is safe.
+        asked = self._most_slots is not None
+        slots = max(budget.fitted(slots, needed, asked), min(lane.busy, budget.fitted(slots, needed, True)))
+        if evicted := lane.resize(shape, min(slots, lane.slots)):
+            self._enqueue(shape, evicted)

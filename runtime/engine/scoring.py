@@ -11,9 +11,10 @@ from ...decoding.forced import forced_log_probs
 from ...decoding.model import Capacity
 from ...decoding.prefixes import pad_prefixes
 from .devices import Replica
-from .prefill import stage
+from .prefill import Prefiller
+from .prompts import FEWEST_SHARED, KeptPrompts
 from .requests import Request
-from .shapes import Shape, bias_shape_of, bucket, capacity_of
+from .shapes import Shape, bias_shape_of, bucket, close_capacity
 
 # The most continuations, and about the most tokens, that are in a cache at once.
 _ROWS = 32
@@ -45,32 +46,38 @@ class _Sizes(NamedTuple):
 
 class _Batch(NamedTuple):
     shape: Shape
+    rows: int
     together: int
     tasks: list[Task]
 
 
 def _sizes(task: Task) -> _Sizes:
-    capacity = capacity_of([task.request], bucket(task.longest, 8), narrowest_source=32)
+    capacity = close_capacity(task.request, bucket(task.longest, 8), narrowest_source=32)
     count = min(bucket(len(task.continuations)), _ROWS, max(1, _TOKENS // capacity.steps))
     return _Sizes(capacity.source, capacity.prompt, capacity.steps, count)
 
 
+def _order(task: Task) -> tuple[_Sizes, list[int], int]:
+    """Prompts that start alike stand together, and then like continuations, since a batch waits for its longest."""
+    opening = task.request.prefix[:FEWEST_SHARED]
+    may_share = task.request.source is None and len(opening) == FEWEST_SHARED
+    return _sizes(task), opening if may_share else [], task.longest
+
+
 def _batches(tasks: Sequence[Task]) -> Iterator[_Batch]:
-    # Neighbours in this order have continuations of like lengths, and a batch takes as long as its longest.
-    tasks = sorted(tasks, key=lambda task: (_sizes(task), task.longest))
-    for sizes, alike in itertools.groupby(tasks, _sizes):
+    for sizes, alike in itertools.groupby(sorted(tasks, key=_order), _sizes):
         group = list(alike)
         tokens = sizes.source + sizes.prompt + sizes.together * sizes.steps
         size = max(1, min(_ROWS // sizes.together, _TOKENS // tokens, bucket(len(group)), _INPUTS))
         capacity = Capacity(source=sizes.source, prompt=sizes.prompt, steps=sizes.steps)
         biases = bias_shape_of([task.request for task in group], capacity)
-        shape = Shape(slots=size, staged=size, capacity=capacity, bias_shape=biases)
+        shape = Shape(capacity=capacity, bias_shape=biases)
         for start in range(0, len(group), size):
-            yield _Batch(shape, sizes.together, group[start : start + size])
+            yield _Batch(shape, size, sizes.together, group[start : start + size])
 
 
-def _score_batch(replica: Replica, batch: _Batch) -> list[tuple[Task, list[list[float]]]]:
-    staged = stage(replica, batch.shape, [task.request for task in batch.tasks])
+def _score_batch(prefiller: Prefiller, batch: _Batch) -> list[tuple[Task, list[list[float]]]]:
+    staged = prefiller.stage(batch.shape, batch.rows, [task.request for task in batch.tasks])
     steps = batch.shape.capacity.steps
     wanted = [task.continuations for task in batch.tasks]
     longest_first = [np.argsort([-len(row) for row in rows], kind="stable").tolist() for rows in wanted]
@@ -81,12 +88,12 @@ def _score_batch(replica: Replica, batch: _Batch) -> list[tuple[Task, list[list[
             for row, order in enumerate(longest_first)
             for column, rank in enumerate(order[start : start + batch.together])
         }
-        grid = itertools.product(range(batch.shape.staged), range(batch.together))
+        grid = itertools.product(range(batch.rows), range(batch.together))
         tokens, counts = pad_prefixes([wanted[at[0]][ranks[at]] if at in ranks else [] for at in grid], width=steps)
         tokens = tokens.reshape(-1, batch.together, steps)
         counts = counts.reshape(-1, batch.together)
         scored = forced_log_probs(
-            replica.model, staged.cache, staged.prefix, staged.lengths, tokens, counts, staged.limit
+            prefiller.replica.model, staged.cache, staged.prefix, staged.lengths, tokens, counts, staged.room
         )
         scored = np.asarray(scored)
         for (row, column), rank in ranks.items():
@@ -94,11 +101,15 @@ def _score_batch(replica: Replica, batch: _Batch) -> list[tuple[Task, list[list[
     return list(zip(batch.tasks, found, strict=True))
 
 
-def log_probs(replicas: Sequence[Replica], tasks: Sequence[Task]) -> Iterator[tuple[Task, list[list[float]]]]:
+def log_probs(
+    replicas: Sequence[Replica], tasks: Sequence[Task], kept: KeptPrompts
+) -> Iterator[tuple[Task, list[list[float]]]]:
     """Each task, with the log-probs of its continuations' tokens."""
     batches = _batches(tasks)
+    prefillers = [Prefiller(replica, kept) for replica in replicas]
     with futures.ThreadPoolExecutor(len(replicas)) as pool:
         # JAX's context managers do not reach other threads.
         each = pool.map if len(replicas) > 1 else map
         while turn := list(itertools.islice(batches, len(replicas))):
-            yield from itertools.chain.from_iterable(each(_score_batch, replicas, turn))
+            yield from itertools.chain.from_iterable(each(_score_batch, prefillers, turn))
+    kept.trim()

@@ -1,40 +1,51 @@
-"""Chooses the few array shapes that requests are decoded in, since each one costs a compile."""
+"""Chooses the few array shapes that requests are decoded in, since each one costs a compile.
+
+Padding and idle slots cost our own layers next to nothing, so their sizes are coarse, and their searches start with
+room for few steps and grow. Other models pay for all that is allocated, and get closer sizes and all their steps.
+"""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 
-from ...decoding.model import Capacity
+from ...decoding.model import Capacity, ModelSpec
 from ...decoding.plan import Plan
 from ...layers.kernels import platform
 from .requests import Request
 
-# Below this many rows, reading the weights costs more than the products do.
-_FEWEST_ROWS = 32
+# So few inputs step faster together than apart, even if the shorter ones are padded.
+_FEW_INPUTS = 16
+_MOST_WASTE = 4
+# An input's beams start with about this many cells among them.
+_FIRST_CELLS = 512
+_MOST_RESERVED_STEPS = 1024
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Shape:
-    """The sizes of the arrays for a group of requests.
+    """The sizes of one slot's arrays.
 
     Attributes:
-        slots: How many inputs decode together.
-        staged: How many are prefilled together.
         bias_shape: The heads and target rows of cross-attention's biases, if any request has them.
-        many: Whether there are enough requests to pay for more programs.
+        grows: Whether `capacity.steps` is only a start.
     """
 
-    slots: int
-    staged: int
     capacity: Capacity
     bias_shape: tuple[int, int] | None
-    many: bool = False
+    grows: bool = False
 
-    def encoder_width(self, length: int) -> int:
-        """The padded width at which a source is read. Closer widths waste less padding."""
-        return bucket(length, 16, fine_from=16) if self.many else bucket(length, 32)
+    @property
+    def width(self) -> int:
+        """The room for the tokens that are read before the first step."""
+        return self.capacity.source + self.capacity.prompt
 
-    def with_slots(self, slots: int) -> "Shape":
-        return dataclasses.replace(self, slots=slots, staged=min(self.staged, slots))
+    def with_steps(self, steps: int) -> "Shape":
+        return dataclasses.replace(self, capacity=dataclasses.replace(self.capacity, steps=steps))
+
+    def grown(self) -> "Shape":
+        """The shape for searches that have used up this one's steps."""
+        steps = self.capacity.steps
+        return self.with_steps(coarse(steps + 1) if steps >= 128 else 4 * steps)
 
 
 def bucket(size: int, smallest: int = 1, fine_from: int = 512) -> int:
@@ -43,13 +54,29 @@ def bucket(size: int, smallest: int = 1, fine_from: int = 512) -> int:
     return power * 3 // 4 if power > max(fine_from, smallest) and size <= power * 3 // 4 else power
 
 
-def capacity_of(requests: Sequence[Request], steps: int, narrowest_source: int = 64) -> Capacity:
-    """Room for the longest source and the longest prompt among the requests."""
-    prompt = max(len(request.prefix) for request in requests) - 1
-    source = bucket(max(request.source_length for request in requests), narrowest_source)
-    return Capacity(
-        source=0 if requests[0].source is None else source, prompt=prompt and bucket(prompt, 32), steps=steps
-    )
+def coarse(size: int) -> int:
+    """Rounds up to 128, or to a power of two from 512 on."""
+    return 128 if size <= 128 else max(512, 1 << (size - 1).bit_length())
+
+
+def _can_grow(spec: ModelSpec, plan: Plan, request: Request) -> bool:
+    # Attention weights and biases have an axis of steps of their own, and drafts cannot wrap around a window.
+    has_step_axis = plan.search.output_attentions or (request.biases is not None and request.biases.shape[1] > 1)
+    drafts_in_window = plan.search.prompt_lookup_num_tokens and spec.window is not None
+    return spec.grows and not has_step_axis and not drafts_in_window
+
+
+def _first_steps(plan: Plan) -> int:
+    if drafted := plan.search.prompt_lookup_num_tokens:
+        return coarse(2 * drafted)
+    return min(max(bucket(_FIRST_CELLS // plan.strategy.num_rows), 16), 128)
+
+
+def close_capacity(request: Request, steps: int, narrowest_source: int = 64) -> Capacity:
+    """Room for a request's source and prompt, with little to spare."""
+    prompt = len(request.prefix) - 1
+    source = 0 if request.source is None else bucket(request.source_length, narrowest_source)
+    return Capacity(source=source, prompt=prompt and bucket(prompt, 32), steps=steps)
 
 
 def bias_shape_of(requests: Sequence[Request], capacity: Capacity) -> tuple[int, int] | None:
@@ -61,39 +88,67 @@ def bias_shape_of(requests: Sequence[Request], capacity: Capacity) -> tuple[int,
     return max(map(len, tables)), capacity.prompt + capacity.steps if by_step else 1
 
 
-def _default_slots(plan: Plan, requests: Sequence[Request], lanes: int) -> int:
-    rows = plan.strategy.num_rows
-    most = max(1, platform.current().step_rows // rows)
-    least = max(1, _FEWEST_ROWS // rows)
-    # Outputs follow their sources' lengths, so uneven sources need inputs in reserve to keep the slots busy.
-    uneven = requests[0].source is not None and requests[0].length > 1.5 * requests[-1].length
-    at_once = -(-len(requests) // (2 if uneven else 1))
-    in_one_lane = at_once if at_once <= most else -(-at_once // lanes)
-    return min(most, max(least, bucket(in_one_lane)))
+def _capacity(request: Request, grows: bool, steps: int) -> Capacity:
+    if not grows:
+        return close_capacity(request, steps)
+    prompt = len(request.prefix) - 1
+    if request.source is None:
+        return Capacity(source=0, prompt=coarse(prompt), steps=steps)
+    return Capacity(source=coarse(request.source_length), prompt=prompt and coarse(prompt), steps=steps)
 
 
-def _shape(plan: Plan, requests: Sequence[Request], slots: int | None, lanes: int) -> Shape:
-    slots = min(slots or _default_slots(plan, requests, lanes), bucket(len(requests), fine_from=2))
-    typical = bucket(requests[len(requests) // 2].length, 32)
-    capacity = capacity_of(requests, plan.steps)
-    return Shape(
-        slots=slots,
-        staged=min(slots, max(1, platform.current().prefill_tokens // typical)),
-        capacity=capacity,
-        bias_shape=bias_shape_of(requests, capacity),
-        many=len(requests) > 64,
-    )
+def _steps(plan: Plan, requests: Sequence[Request], grows: bool) -> int:
+    """How many steps the requests' searches start with room for."""
+    longest = max((request.steps for request in requests), default=0)
+    whole = bucket(longest, 8, fine_from=128)
+    if not grows:
+        return whole
+    reserves = longest <= _MOST_RESERVED_STEPS and any(request.reserves_steps for request in requests)
+    return max(_first_steps(plan), whole if reserves else 0)
 
 
-def groups(
-    plan: Plan, requests: Sequence[Request], slots: int | None, lanes: int
-) -> Iterator[tuple[Shape, Sequence[Request]]]:
-    """The requests in groups, longest first, so the last to finish are quick. Many shorter ones get smaller arrays."""
-    requests = sorted(requests, key=lambda request: -request.length)
-    while requests:
-        shape = _shape(plan, requests, slots, lanes)
-        width = shape.capacity.source + shape.capacity.prompt
-        cuts = range(shape.slots, len(requests) - 4 * shape.slots + 1, shape.slots)
-        end = next((cut for cut in cuts if 4 * bucket(requests[cut].length, 64) <= width), len(requests))
-        yield shape, requests[:end]
-        requests = requests[end:]
+def _joined(first: Capacity, second: Capacity) -> Capacity:
+    return dataclasses.replace(first, source=max(first.source, second.source), prompt=max(first.prompt, second.prompt))
+
+
+def groups(spec: ModelSpec, plan: Plan, requests: Sequence[Request]) -> Iterator[tuple[Shape, list[Request]]]:
+    """The requests in groups that share a shape, the widest first. None has over four times the room that it needs."""
+    grows = all(_can_grow(spec, plan, request) for request in requests)
+    steps = _steps(plan, requests, grows)
+
+    def capacity_of(request: Request) -> Capacity:
+        return _capacity(request, grows, steps)
+
+    def widest_first(request: Request) -> tuple[int, int]:
+        capacity = capacity_of(request)
+        return -capacity.source - capacity.prompt, capacity.source
+
+    found: list[tuple[Capacity, list[Request]]] = []
+    for capacity, alike in itertools.groupby(sorted(requests, key=widest_first), capacity_of):
+        group = list(alike)
+        if found:
+            wider, earlier = found[-1]
+            joined = _joined(wider, capacity)
+            is_close = joined.source + joined.prompt <= _MOST_WASTE * max(capacity.source + capacity.prompt, 32)
+            if is_close and (not grows or len(earlier) + len(group) <= _FEW_INPUTS):
+                found[-1] = (joined, earlier + group)
+                continue
+        found.append((capacity, group))
+    for capacity, group in found:
+        yield Shape(capacity=capacity, bias_shape=bias_shape_of(group, capacity), grows=grows), group
+
+
+def slots_for(shape: Shape, plan: Plan, count: int, most: int | None) -> int:
+    """How many of `count` inputs step together. `most` is the caller's limit."""
+    most = most or max(1, platform.current().step_rows // plan.strategy.num_rows)
+    if not shape.grows:
+        return min(bucket(count, fine_from=2), most)
+    slots = 1
+    while slots < count:
+        slots *= 4
+    return min(slots, most)
+
+
+def staged_for(shape: Shape, slots: int) -> int:
+    """How many inputs are prefilled together."""
+    return min(slots, max(1, platform.current().prefill_tokens // max(shape.width, 32)))

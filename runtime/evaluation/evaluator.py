@@ -107,6 +107,7 @@ class Evaluator:
             defaults={name: value for name, value in (defaults or {}).items() if name not in _UNUSED_OUTPUTS},
             mesh=mesh,
             call=Call.of(config, **options),
+            reserves_steps=True,
         )
         self._prepared: _Prepared | None = None
 

@@ -100,6 +100,9 @@ class Ensemble:
             source=_joint_source(sources) if sources else None,
             seen_ahead=max(spec.seen_ahead for spec in specs),
             normalize=False,
+            grows=all(spec.grows for spec in specs),
+            resumes=all(spec.resumes for spec in specs),
+            window=_least(spec.window for spec in specs),
         )
 
     def prefill_cache(
@@ -113,6 +116,14 @@ class Ensemble:
             return member.prefill_cache(token_ids, lengths, source if member.spec.source else None, capacity)
 
         return _Caches(tuple(map(prefill, self._members)))
+
+    def restart_cache(self, cache: Any, lengths: Int[Array, " batch"], capacity: Capacity) -> Any:
+        pairs: Any = zip(self._members, cache.members, strict=True)
+        return _Caches(tuple(member.restart_cache(own, lengths, capacity) for member, own in pairs))
+
+    def extend_cache(self, cache: Any, token_ids: Int[Array, "batch length"], lengths: Int[Array, " batch"]) -> Any:
+        pairs: Any = zip(self._members, cache.members, strict=True)
+        return _Caches(tuple(member.extend_cache(own, token_ids, lengths) for member, own in pairs))
 
     def extend_step(
         self, cache: Any, token_ids: Int[Array, "rows length"], /, *, lengths: Int[Array, " rows"] | None = None

@@ -9,8 +9,14 @@ from jaxtyping import Array, Float, Int
 
 from ...configs.masks import PrefixLM
 from ...decoding.model import Capacity, Model, ModelSpec, Source, SourceSpec
+from ...decoding.settings import UNLIMITED
+from ...layers.attention.layer import Attention
+from ...layers.kernels import platform
 from ...layers.models.decoder import Decoder
+from ...layers.models.feeding import checked_feed, feed_in_chunks
 from ...layers.models.whole import EncoderDecoder, decoder_of
+
+_SHORTEST_CHUNK = 32
 
 
 class StackModel(struct.PyTreeNode):
@@ -23,11 +29,19 @@ class StackModel(struct.PyTreeNode):
     def spec(self) -> ModelSpec:
         config = self.module.config.decoder
         prefixes = [mask.length or 0 for mask in config.mask_parts() if isinstance(mask, PrefixLM)]
+        blocks = decoder_of(self.module).blocks
+        layers = [getattr(block, name) for block in blocks for name in block.names]
+        masks = [layer.mask for layer in layers if type(layer) is Attention and not layer.cross]
+        # A user's layer with memory makes its state for the longest sequence, and cannot take tokens back.
+        grows = all(type(layer) is Attention for layer in layers if hasattr(layer, "init_states"))
         return ModelSpec(
             vocab_size=config.vocab_size,
             max_positions=config.max_positions,
             source=None if config.block.cross_attention is None else self._source_spec(),
             seen_ahead=max(prefixes, default=0),
+            grows=grows,
+            resumes=grows and config.block.cross_attention is None and all(mask.lookahead == 0 for mask in masks),
+            window=min((mask.lookback + 1 for mask in masks if mask.lookback is not None), default=None),
         )
 
     def _source_spec(self) -> SourceSpec:
@@ -68,6 +82,16 @@ class StackModel(struct.PyTreeNode):
         wide_biases = None if source.biases is None else _with_size(source.biases, 3, capacity.source)
         wide = jax.eval_shape(prefill, token_ids[:, :0], wide_features, wide_biases)
         return jax.tree.map(_padded_like, prefill(token_ids, features, source.biases), wide)
+
+    def restart_cache(self, cache: Any, lengths: Int[Array, " batch"], capacity: Capacity) -> Any:
+        limit = min(capacity.prompt + capacity.steps, self.spec.max_positions or UNLIMITED)
+        return cache.replace(time_step=lengths, max_length=jnp.full_like(lengths, limit))
+
+    def extend_cache(self, cache: Any, token_ids: Int[Array, "batch length"], lengths: Int[Array, " batch"]) -> Any:
+        decoder = decoder_of(self.module)
+        # Short chunks waste little on padding, as long as all the rows together keep the products busy.
+        chunk_size = max(platform.current().prefill_tokens // (4 * len(lengths)), _SHORTEST_CHUNK)
+        return feed_in_chunks(decoder, cache, checked_feed(decoder, cache, token_ids, lengths), chunk_size=chunk_size)
 
     def _features(self, source: Source) -> Float[Array, "batch width dim"]:
         values = jnp.asarray(source.values)

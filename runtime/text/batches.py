@@ -1,15 +1,11 @@
 """Tells a call's inputs apart, and pairs each with what goes with it."""
 
 import numbers
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-
-# `generate_each` reads this many inputs ahead, or fewer if they are long, so that results keep coming.
-READ_AHEAD = 256
-_READ_AHEAD_CHARACTERS = 2**16
 
 
 class Input(NamedTuple):
@@ -55,22 +51,3 @@ def each_input(items: Iterable[Any], decoder_prefix: Any, data: Any, biases: Any
     companions = {name: values for name, values in named.items() if values is not None}
     for item, *values in zip(items, *companions.values(), strict=True):
         yield Input(item, decoder_prefix, **dict(zip(companions, values, strict=True)))
-
-
-def in_runs(inputs: Iterable[Input]) -> Iterator[list[Input]]:
-    """The inputs, a few hundred at a time."""
-    run: list[Input] = []
-    size = 0
-    try:
-        for given in inputs:
-            run.append(given)
-            size += len(given.item) if isinstance(given.item, Sized) else 0
-            if len(run) == READ_AHEAD or size > _READ_AHEAD_CHARACTERS:
-                yield run
-                run = []
-                size = 0
-    except ValueError:
-        # What was read before a bad line is still answered.
-        yield run
-        raise
-    yield run

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..engine.devices import outside_mesh, replicas
-from ..engine.scheduler import lanes_for
+from ..engine.prefill import Prefiller
+from ..engine.scheduler import Scheduler
 from ..models.stacks import as_model
 from ..pipeline import Job, Pipeline
 from ..results import Result, results_of
@@ -16,7 +17,11 @@ class TextStream(Iterator[str]):
 
     def __init__(self, pipeline: Pipeline, model: Any, job: Job) -> None:
         replica = replicas(as_model(model), pipeline.mesh)[0]
-        self._lane = next(lanes_for(replica, job.plan, job.requests, slots=1, threads=1))
+        self._scheduler = Scheduler(Prefiller(replica, pipeline.kept), job.plan, most_slots=1)
+        self._scheduler.submit(job.requests)
+        # Prefilling now refuses at once what does not fit in memory.
+        self._scheduler.next_lane([])
+        pipeline.kept.trim()
         self._pipeline = pipeline
         [self._request] = job.requests
         self._sent = 0
@@ -24,12 +29,15 @@ class TextStream(Iterator[str]):
 
     @outside_mesh
     def _text_after_a_step(self) -> str:
-        if answers := self._lane.advance(once=True):
+        lane = self._scheduler.next_lane([])
+        assert lane is not None
+        lane.advance(once=True)
+        if answers := lane.collect():
             self.results = results_of(answers[0], self._pipeline.text)
             return self.results[0].text or ""
         vocabulary = self._pipeline.tokenizer.vocabulary
         assert vocabulary is not None
-        return settled(vocabulary, self._pipeline.text(self._request, self._lane.agreed(0)) or "")
+        return settled(vocabulary, self._pipeline.text(self._request, lane.agreed(0)) or "")
 
     def __next__(self) -> str:
         while not self.results:

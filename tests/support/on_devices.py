@@ -13,7 +13,7 @@ import tiny
 from jax.sharding import NamedSharding, PartitionSpec
 
 import decodax
-from decodax.runtime.engine import lane, scheduler
+from decodax.runtime.engine import engine, lane
 from decodax.runtime.engine.devices import replicas
 from decodax.runtime.models.stacks import as_model
 
@@ -98,8 +98,8 @@ def buffers(*arrays):
 def two_processes(address, index):
     jax.distributed.initialize(address, 2, index, coordinator_bind_address=address)
     model, steps = tiny.model(), []
-    decode = scheduler.decode
-    scheduler.decode = lambda *given: steps.append(len(given[2])) or decode(*given)
+    submit = engine.Engine.submit
+    engine.Engine.submit = lambda self, requests: steps.append(len(requests)) or submit(self, requests)
     spread = NamedSharding(jax.make_mesh((2,), ("data",)), PartitionSpec("data"))
     spread = jax.tree.map(
         lambda leaf: jax.make_array_from_callback(leaf.shape, spread, np.asarray(leaf).__getitem__), model

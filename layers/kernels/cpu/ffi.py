@@ -7,6 +7,7 @@ import functools
 import hashlib
 import os
 import pathlib
+import pickle
 import re
 import threading
 from collections.abc import Callable, Sequence
@@ -190,7 +191,7 @@ def _machine_code(function: Any, name: str) -> Any:
     compile_with = functools.partial(numba.cfunc, types.int64(types.int64), **OPTIONS)
     try:
         return compile_with(cache=True)(function)
-    except (RuntimeError, OSError):  # No folder can be written.
+    except (RuntimeError, OSError, EOFError, pickle.UnpicklingError):  # No folder can be written, or it is damaged.
         return compile_with()(function)
 
 

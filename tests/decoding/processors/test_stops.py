@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from scripted import EOS, A, B
 
 import decodax
-from decodax.decoding.processors.stops import stop_strings
+from decodax.decoding.processors.stops import stop_strings, stop_table
 from decodax.decoding.vocabulary import vocabulary_of
 
 WORDS = ("ab", "ba", "aab", "béa")
@@ -27,7 +27,8 @@ SPELLINGS |= {256 + index: word.encode() for index, word in enumerate(WORDS)}
     prefix_length=st.integers(1, 6),
 )
 def test_a_token_stops_exactly_when_a_string_ends_inside_it(strings, tokens, prefix_length):
-    rule, options = stop_strings(tuple(strings), vocabulary_of(TOKENIZER)), jnp.array([list(SPELLINGS)])
+    rule = stop_strings(stop_table(tuple(strings), vocabulary_of(TOKENIZER)))
+    options = jnp.array([list(SPELLINGS)])
     context = decodax.Context(jnp.array([tokens]), jnp.array([prefix_length]), jnp.array([0]), None, None)
     state = rule.init(context)
     for length in range(prefix_length, 7):

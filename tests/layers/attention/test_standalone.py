@@ -228,7 +228,8 @@ def test_a_function_for_one_sequence_maps_over_beams_and_inputs(step, prefill, s
 def test_mapped_beams_share_one_copy_of_the_prompt():
     cache = create(max_length=977).fork(8, 4)
     step = jax.vmap(decodax.attend, in_axes=(0, 0, 0, None), out_axes=(0, None))
-    program = jax.jit(step).lower(*vectors(8), cache).as_text()
+    with decodax.plain_jax():
+        program = jax.jit(step).lower(*vectors(8), cache).as_text()
     sizes = [math.prod(map(int, shape.split("x"))) for shape in re.findall(r"tensor<([\dx]+)xf32>", program)]
     # The largest array is the logits of 8 beams and 4 heads. Keys for each beam would be twice as large.
     assert max(sizes) == 8 * 4 * 977

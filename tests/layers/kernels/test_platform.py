@@ -11,12 +11,12 @@ from decodax.layers.kernels import platform
 
 @pytest.mark.parametrize(
     ("backend", "expected"),
-    [("cpu", (2, 128, 256, {"xla_backend_optimization_level": 2})), ("gpu", (1, 512, 4096, {}))],
+    [("cpu", (2, 64, 512, True)), ("gpu", (1, 512, 4096, False))],
 )
 def test_the_default_back_end_decides_the_runtimes_sizes(backend, expected, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: backend)
     found = platform.current()
-    assert (found.lanes, found.step_rows, found.prefill_tokens, found.step_compiler_options) == expected
+    assert (found.lanes, found.step_rows, found.prefill_tokens, found.narrows_weights) == expected
 
 
 def test_no_other_layer_asks_for_the_platform():

@@ -58,7 +58,7 @@ def test_prefill_computes_no_logits(width):
     model = tiny.model(tiny.DECODER.override(vocab_size=977))
     prefill = jax.jit(lambda model, ids: model.prefill_states(ids, max_sequence_length=300), keep_unused=True)
     lines = prefill.lower(model, tiny.ids(1, width)).as_text().splitlines()
-    products = [line for line in lines if "dot_general" in line]
+    products = [line for line in lines if "decodax_float_projection" in line]
     assert products
     assert not [line for line in products if "977" in line]
 

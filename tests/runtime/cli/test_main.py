@@ -116,7 +116,7 @@ def test_windows_change_no_sample_and_a_bad_line_leaves_the_earlier_outputs(run,
     (tmp_path / "in.txt").write_text("w5\n\nw5\nw5\nw5\n")
     flags = [f"--input={tmp_path}/in.txt", "--do_sample", "--seed=1"]
     whole = run(*flags)[1]
-    monkeypatch.setattr("decodax.runtime.text.batches.READ_AHEAD", 3)
+    monkeypatch.setattr("decodax.runtime.text.reading.READ_AHEAD", 3)
     (tmp_path / "in.txt").write_text("w5\n\nw5\nw5\nw5\n\n" + "w5 " * 17)
     status, out, err = run(*flags)
     assert (status, out) == (2, whole) and len(set(whole.splitlines())) > 2

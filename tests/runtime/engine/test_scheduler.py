@@ -1,42 +1,12 @@
-import itertools
-
 import numpy as np
 import pytest
 import tiny
+from counting import counting
 
 import decodax
-from decodax.decoding.planning import make_plan
-from decodax.runtime.engine import scheduler
-from decodax.runtime.engine.devices import replicas
-from decodax.runtime.engine.requests import Request
-from decodax.runtime.engine.shapes import bucket, groups
-from decodax.runtime.models.stacks import as_model
+from decodax.runtime.engine import memory, shapes
 
-PLAN, SETTINGS = make_plan([decodax.Greedy(max_new_tokens=2)])
-
-
-def request(index, length):
-    return Request(index=index, source=None, prefix=[5] * length, settings=SETTINGS)
-
-
-def test_sizes_round_up_to_few_buckets():
-    assert [bucket(size, 32) for size in (0, 32, 33, 300, 513, 769)] == [32, 32, 64, 512, 768, 1024]
-
-
-def test_one_long_input_does_not_size_the_arrays_of_many_short_ones():
-    requests = [request(index, 2000 if index == 7 else 20) for index in range(100)]
-    found = [(shape.capacity.prompt, len(group)) for shape, group in groups(PLAN, requests, 8, 1)]
-    assert found == [(2048, 8), (32, 92)]
-
-
-def test_an_endless_lane_of_requests_is_read_only_a_little_ahead(monkeypatch):
-    monkeypatch.setattr(scheduler, "LOOK_AHEAD", 4)
-    indices = itertools.count()
-    finished = scheduler.decode(
-        replicas(as_model(tiny.model()), None), PLAN, (request(index, 3) for index in indices), 2
-    )
-    assert sorted(request.index for request, _ in itertools.islice(finished, 8)) == list(range(8))
-    assert next(indices) <= 12
+WINDOWED = tiny.DECODER.override({"block.attention.mask": decodax.SlidingWindow(size=24)})
 
 
 @pytest.mark.parametrize("config", [tiny.DECODER, tiny.SEQ2SEQ])
@@ -49,22 +19,97 @@ def test_concurrent_lanes_give_what_one_slot_gives(config):
     assert [ranked[0].score for ranked in together] == pytest.approx([ranked[0].score for ranked in alone], abs=2e-5)
 
 
-def test_rows_that_move_to_a_partner_keep_their_cache_and_metrics(monkeypatch):
-    def in_turn(supplies, threads):
-        lanes = [first := next(supplies[0])]
-        first.refill()
-        lanes.append(next(supplies[0]))
-        while lanes := [lane for lane in lanes if lane.refill()]:
-            counts.append(len(lanes))
-            for lane in lanes:
-                yield from lane.advance(once=True)
+def test_a_generous_limit_costs_no_memory_and_no_program():
+    generator = decodax.Generator(tiny.model(), defaults={"max_length": 131_072})
+    options = {"eos_token_id": 7, "logit_bias": {7: 99}, "min_new_tokens": 5}
+    with counting() as modest:
+        expected = generator.generate([[5, 6]], max_new_tokens=64, **options)
+    with counting() as generous:
+        assert generator.generate([[5, 6]], **options) == expected
+    assert (generous.sizes, generous.compiles) == (modest.sizes, 0)
 
-    inputs, counts = [tiny.ids(9 - index, seed=index).tolist() for index in range(6)], []
-    configs = [decodax.BeamSearch(num_beams=2, max_new_tokens=n, output_metrics=True) for n in (3, 8, 8, 3, 7, 3)]
+
+def test_a_long_prompt_steps_apart_from_short_ones():
+    inputs = [tiny.ids(length, seed=seed).tolist() for seed, length in enumerate([9] * 31 + [1000])]
+    with counting() as counts:
+        decodax.Generator(tiny.model()).generate(inputs, max_new_tokens=3)
+    assert counts.lanes == [(1, 1024, 128), (64, 128, 128)]
+    assert sum(counts.prefilled) == 31 * 8 + 999
+
+
+def test_a_long_output_leaves_the_slots_of_short_ones_behind():
+    configs = [decodax.Greedy(max_new_tokens=limit) for limit in (3, 600, 3)]
+    with counting() as counts:
+        results = decodax.Generator(tiny.model()).generate([[5], [6], [7]], configs)
+    assert [len(result.tokens) for [result] in results] == [3, 600, 3]
+    assert counts.lanes == [(4, 128, 128), (1, 128, 512), (1, 128, 1024)]
+
+
+def test_other_stop_strings_and_token_lists_compile_nothing():
+    generator = decodax.Generator(tiny.model(), tiny.tokenizer())
+
+    def generate(word):
+        options = {"bad_words_ids": [[3] * word] * word, "suppress_tokens": range(word), "stop_sequences": [[1] * word]}
+        stops = [f"w{other}" for other in range(word, 2 * word)]
+        return generator.generate("w5", stop_strings=stops, logit_bias={word: 99}, max_new_tokens=word, **options)
+
+    generate(4)
+    with counting() as counts:
+        for word in range(5, 9):
+            [[result]] = generate(word)
+            assert (result.tokens, result.finish_reason) == ([word], "stop")
+    assert counts.compiles == 0
+
+
+@pytest.mark.parametrize(
+    ("config", "search"),
+    [
+        (tiny.SEQ2SEQ, decodax.BeamSearch(num_beams=3, no_repeat_ngram_size=3, output_metrics=True)),
+        (WINDOWED, decodax.BeamSearch(num_beams=32)),
+        (WINDOWED, decodax.BeamSearch(num_beams=2)),
+        (WINDOWED, decodax.Greedy(repetition_penalty=2.0)),
+        (tiny.DECODER, decodax.Greedy(prompt_lookup_num_tokens=3)),
+    ],
+)
+def test_a_search_that_grows_equals_one_with_room_from_the_start(config, search, monkeypatch):
+    monkeypatch.setattr(shapes, "_first_steps", lambda plan: 8)
+    model = tiny.model(config)
+    search = search.override(max_new_tokens=40)
+    item = tiny.ids(11).tolist()
+    with counting() as counts:
+        [[found]] = decodax.Generator(model).generate([item], search)
+    assert [steps for _, _, steps in counts.lanes] == [8, 32, 128]
+    if config is tiny.SEQ2SEQ:
+        expected = tiny.search(model, [[0]], search, source_ids=np.array([item]))
+        np.testing.assert_allclose(found.metrics.entropy, expected.metrics.entropy[0, 0], atol=1e-4)
+    else:
+        expected = tiny.search(model, [item], search.override(prompt_lookup_num_tokens=None))
+    assert found.tokens == expected.tokens[0, 0].tolist()
+    np.testing.assert_allclose(found.token_log_probs, expected.token_log_probs[0, 0], atol=2e-5)
+
+
+def test_searches_that_outgrow_the_memory_go_on_in_fewer_slots_or_end_with_the_reason(monkeypatch):
     generator = decodax.Generator(tiny.model())
-    expected = generator.generate(inputs, configs, slots=3)
-    monkeypatch.setattr(scheduler, "_run", in_turn)
-    for [one], [other] in zip(generator.generate(inputs, configs, slots=3), expected, strict=True):
-        assert one.tokens == other.tokens
-        np.testing.assert_allclose(one.metrics.entropy, other.metrics.entropy, atol=1e-5)
-    assert counts == [2] * 3 + [1] * 5
+    inputs = [[5], [6], [7], [8]]
+    options = {"max_new_tokens": 140, "do_sample": True, "seed": 0}
+    with counting() as ample:
+        expected = generator.generate(inputs, **options)
+    assert ample.lanes == [(4, 128, 128), (4, 128, 512)]
+
+    # A lane may take a third of what is free. That is four first slots, but not four grown ones.
+    monkeypatch.setattr(memory, "free_bytes", lambda replica: 3 * ample.sizes[1])
+    with counting() as tight:
+        assert generator.generate(inputs, **options) == expected
+    assert tight.lanes[:2] == [(4, 128, 128), (2, 128, 512)]
+
+    monkeypatch.setattr(memory, "free_bytes", lambda replica: ample.sizes[1] // 4)
+    with pytest.raises(ValueError, match=r"up to 512 tokens .* GB free; lower max_new_tokens"):
+        generator.generate(inputs[:1], **options)
+
+
+def test_after_a_warm_up_a_search_of_the_default_length_compiles_nothing():
+    generator = decodax.Generator(tiny.model())
+    generator.warm_up([[5]])
+    with counting() as counts:
+        assert len(generator.generate([[6]])[0][0].tokens) == 512
+    assert counts.compiles == 0
