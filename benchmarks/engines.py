@@ -73,7 +73,13 @@ def convert(model: str) -> None:
 
 
 def load_ctranslate2(
-    model: str, options: dict[str, Any], streams: int, batch_size: int, mkl: bool, dtype: str = "float32"
+    model: str,
+    options: dict[str, Any],
+    streams: int,
+    batch_size: int,
+    mkl: bool,
+    shared: int = 0,
+    dtype: str = "float32",
 ) -> Engine:
     if mkl:
         os.environ["CT2_USE_MKL"] = "1"
@@ -102,6 +108,9 @@ def load_ctranslate2(
         if seq2seq:
             results = engine.translate_batch(batch, min_decoding_length=shortest, max_decoding_length=longest, **common)
             return [[ids[word] for word in result.hypotheses[0]] for result in results]
+        if shared:
+            common["static_prompt"] = batch[0][:shared]
+            batch = [row[shared:] for row in batch]
         results = engine.generate_batch(
             batch, min_length=shortest, max_length=longest, include_prompt_in_result=False, **common
         )

@@ -58,7 +58,10 @@ def settings(engine: str, workload: Workload, mkl: bool) -> list[dict[str, Any]]
         return [{} if engine == "decodax" else {"batch_size": 32, "compiled": engine.endswith("compiled")}]
     alone = workload.one_call_each or workload.count == 1
     grid = itertools.product([1] if alone else [1, 2], [64], [False, True][: 1 + mkl])
-    return [{"streams": streams, "batch_size": size, "mkl": forced} for streams, size, forced in grid]
+    return [
+        {"streams": streams, "batch_size": size, "mkl": forced, "shared": workload.shared}
+        for streams, size, forced in grid
+    ]
 
 
 def fastest(python: str, job: dict[str, Any], candidates: list[dict[str, Any]]) -> Worker:

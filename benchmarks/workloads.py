@@ -19,6 +19,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLAMA_1B = "llama-1b"
 # Millions of weights that a token meets, in prefill and in a step.
 _WEIGHTS = {T5: (22.0, 38.5), BART: (176.2, 227.7), GPT2: (84.9, 123.5), SMOL: (106.2, 134.5), LLAMA_1B: (881, 946)}
+_EXACT_IN_16_BITS = (T5, BART, SMOL)
 
 
 def read_texts(path: str) -> list[str]:
@@ -38,18 +39,24 @@ class Workload:
     dtype: str = "float32"
     # What stands before and after each cut article.
     frame: tuple[str, str] = ("", "")
+    # So many tokens of one more article stand before every input. A peer may cache them beforehand.
+    shared: int = 0
 
     def floor(self, inputs: list[list[int]], outputs: list[list[int]], gflops: float, gbps: float) -> float:
         """The seconds that its float32 projections need, in arithmetic or in reading their weights once a step."""
-        (prefill, step), beams = _WEIGHTS[self.model], self.options["num_beams"]
+        prefill, step = _WEIGHTS[self.model]
+        beams = self.options["num_beams"]
+        stored = 2 if self.model in _EXACT_IN_16_BITS else 4
+        prefilled = sum(map(len, inputs)) - self.shared * (len(inputs) - 1)
         steps = (sum if self.one_call_each else max)(map(len, outputs))
-        stepping = max(2 * step * beams * sum(map(len, outputs)) / gflops, 4 * step * steps / gbps)
-        return (2 * prefill * sum(map(len, inputs)) / gflops + stepping) / 1e3
+        stepping = max(2 * step * beams * sum(map(len, outputs)) / gflops, stored * step * steps / gbps)
+        return (2 * prefill * prefilled / gflops + stepping) / 1e3
 
     def random_inputs(self) -> list[list[int]]:
         """For random weights, which never end a sentence by themselves."""
         random = np.random.default_rng(0)
-        return [random.integers(3, 32000, self.input_length or 32).tolist() for _ in range(self.count)]
+        start = random.integers(3, 32000, self.shared).tolist()
+        return [start + random.integers(3, 32000, self.input_length or 32).tolist() for _ in range(self.count)]
 
     def inputs(self, sentences: str | None, articles: str | None, skip: float) -> list[list[int]]:
         flag, path = ("--articles", articles) if self.input_length else ("--sentences", sentences)
@@ -60,6 +67,8 @@ class Workload:
         texts = texts[round(skip * len(texts)) :]
         if self.input_length:
             before, after = (tokenizer.encode(text, add_special_tokens=False).ids for text in self.frame)
+            if self.shared:
+                before += tokenizer.encode("\n\n".join(texts[-3:])).ids[: self.shared]
             tokenizer.enable_truncation(self.input_length)
             rows = [
                 before + row.ids + after for row in tokenizer.encode_batch(texts) if len(row.ids) == self.input_length
@@ -94,10 +103,9 @@ WORKLOADS = {
     "greedy-one": Workload(model=GPT2, count=1, input_length=32, options=_fixed(1, 64)),
     "translate-64": Workload(model=T5, count=64, options=_TRANSLATION),
     "chat-one": Workload(model=SMOL, count=1, input_length=32, options=_fixed(1, 64)),
+    "few-shot": Workload(model=SMOL, count=30, input_length=20, shared=600, options=_fixed(1, 16)),
     "translate-64-int8": Workload(model=T5, count=64, options=_TRANSLATION, dtype="int8"),
     "chat-one-int8": Workload(model=SMOL, count=1, input_length=32, options=_fixed(1, 64), dtype="int8"),
-    "translate-bfloat16": Workload(model=T5, count=250, options=_TRANSLATION, dtype="bfloat16"),
-    "translate-int8": Workload(model=T5, count=250, options=_TRANSLATION, dtype="int8"),
     "rewrite": Workload(
         model=SMOL,
         count=4,
