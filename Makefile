@@ -30,6 +30,7 @@ installs:
 $(VENV)/bin/python:
 	$(PYTHON) -m venv $(VENV)
 
+# The tests start many interpreters, each of which would otherwise compile what it imports.
 $(VENV)/.has-%: setup.cfg | $(VENV)/bin/python
-	$(VENV)/bin/python -m pip install --quiet --no-compile --editable ".[$*]" $(PINS)
+	$(VENV)/bin/python -m pip install --quiet $(if $(filter test,$*),,--no-compile) --editable ".[$*]" $(PINS)
 	@touch $@

@@ -20,7 +20,7 @@ def map_arrays(function: Callable[[Any], Any], tree: Any) -> Any:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Skeleton:
+class Skeleton:
     """A tree's structure and its other leaves, with None in the place of each array."""
 
     structure: Any
@@ -38,13 +38,13 @@ class Partitioned(struct.PyTreeNode):
     """A tree's arrays, which may change without a new compile, and the rest of it, which may not."""
 
     arrays: list[Any]
-    skeleton: _Skeleton = struct.field(pytree_node=False)
+    skeleton: Skeleton = struct.field(pytree_node=False)
 
     @classmethod
     def of(cls, tree: Any) -> "Partitioned":
         leaves, structure = jax.tree.flatten(tree)
         others = tuple(None if is_array(leaf) else leaf for leaf in leaves)
-        return cls([leaf for leaf in leaves if is_array(leaf)], _Skeleton(structure, others))
+        return cls([leaf for leaf in leaves if is_array(leaf)], Skeleton(structure, others))
 
     def whole(self) -> Any:
         """The tree that was partitioned."""

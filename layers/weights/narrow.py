@@ -1,5 +1,6 @@
 """Keeps a float32 matrix in 16 bits where that loses nothing. Decoding then reads half as much, and sums as before."""
 
+import functools
 import weakref
 from typing import Any, TypeVar
 
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
 from ..kernels import platform
@@ -24,9 +26,12 @@ def narrowing_pays() -> bool:
     return platform.current().narrows_weights and kernels_run()
 
 
-@jax.jit
-def _same_bits(wide: Float[Array, "*shape"], narrow: Float[Array, "*shape"]) -> Bool[Array, ""]:
-    return (wide.view(jnp.uint32) == narrow.astype(jnp.float32).view(jnp.uint32)).all()
+@functools.partial(jax.jit, static_argnums=1)
+def _rounded(wide: Float[Array, "*shape"], dtype: DTypeLike) -> tuple[Float[Array, "*shape"], Bool[Array, ""]]:
+    """The array in a narrower type, and whether every bit survived."""
+    # Without the barrier, XLA may skip a conversion that is undone at once.
+    narrow = jax.lax.optimization_barrier(wide.astype(dtype))
+    return narrow, (wide.view(jnp.uint32) == narrow.astype(jnp.float32).view(jnp.uint32)).all()
 
 
 def exact_copy(wide: Float[Array, "*shape"]) -> Float[Array, "*shape"] | None:
@@ -36,8 +41,10 @@ def exact_copy(wide: Float[Array, "*shape"]) -> Float[Array, "*shape"] | None:
     for dtype in (jnp.bfloat16, jnp.float16):
         with np.errstate(over="ignore"):
             likely = np.array_equal(sample, sample.astype(dtype).astype(np.float32))
-        if likely and _same_bits(wide, narrow := wide.astype(dtype)):
-            return narrow
+        if likely:
+            narrow, is_exact = _rounded(wide, dtype)
+            if is_exact:
+                return narrow
     return None
 
 
@@ -46,19 +53,27 @@ def _remember(wide: Array, copy: Array | None) -> None:
     weakref.finalize(wide, _copies.pop, id(wide), None)
 
 
-def _narrowed(node: Any) -> Any:
+def _is_matrix(node: Any) -> bool:
+    return isinstance(node, Matrix)
+
+
+def _copy_of(node: Any) -> Array | None:
     wide = node.get_value() if type(node) is Matrix else None
     if not isinstance(wide, jax.Array) or wide.dtype != jnp.float32 or hasattr(wide.sharding, "mesh"):
-        return node
+        return None
     if id(wide) not in _copies:
         _remember(wide, exact_copy(wide))
-    copy = _copies[id(wide)]
-    return node if copy is None else jax.tree.map(lambda _: copy, node)
+    return _copies[id(wide)]
 
 
 def narrowed(tree: _Tree) -> _Tree:
     """A view in which each float32 matrix that has an exact 16-bit copy is that copy. Each array is examined once."""
-    return jax.tree.map(_narrowed, tree, is_leaf=lambda node: isinstance(node, Matrix))
+    nodes, structure = jax.tree.flatten(tree, is_leaf=_is_matrix)
+    copies = list(map(_copy_of, nodes))
+    if all(copy is None for copy in copies):
+        return tree
+    pairs = zip(nodes, copies, strict=True)
+    return structure.unflatten(node if copy is None else node.replace(copy) for node, copy in pairs)
 
 
 def widen(model: nnx.Module) -> None:

@@ -11,7 +11,7 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ...decoding.model import Model, ModelSpec
-from ...decoding.partition import Partitioned, map_arrays
+from ...decoding.partition import Partitioned, Skeleton, map_arrays
 from ...layers.sharding import weight_shardings
 
 _Arguments = ParamSpec("_Arguments")
@@ -65,6 +65,13 @@ def without_dropout(model: Any) -> Any:
     return view
 
 
+@functools.lru_cache(maxsize=16)
+def _skeleton_without_dropout(skeleton: Skeleton) -> Skeleton:
+    """Walking a model's modules takes longer than several steps, so it is done once for each structure."""
+    stand_ins = [np.zeros(()) for leaf in skeleton.leaves if leaf is None]
+    return Partitioned.of(without_dropout(Partitioned(stand_ins, skeleton).whole())).skeleton
+
+
 def _pinned(model: Partitioned) -> Partitioned:
     """Restoring a checkpoint pins weights to their device, and JAX compiles apart for pinned and unpinned ones."""
     if all(getattr(array, "committed", False) for array in model.arrays):
@@ -104,14 +111,14 @@ def _parts(model: Partitioned, mesh: Mesh) -> list[Mesh]:
 
 def replicas(model: Model, mesh: Mesh | None) -> list[Replica]:
     """This process's copies of a model. Weights that lie on a mesh of the same devices stay as they are."""
-    view = without_dropout(model)
-    origin = Partitioned.of(view)
+    given = Partitioned.of(model)
+    origin = given.replace(skeleton=_skeleton_without_dropout(given.skeleton))
     own = next(filter(None, map(_mesh_of, origin.arrays)), None)
     if mesh is None or (own is not None and set(own.devices.flat) == set(mesh.devices.flat)):
         mesh = own
     if mesh is None:
         return [Replica(_pinned(origin), origin, model.spec)]
-    weights = _placed(view, mesh)
+    weights = _placed(origin.whole(), mesh)
     if any(len({device.process_index for device in part.devices.flat}) > 1 for part in _parts(weights, mesh)):
         # Processes decode apart, so each needs all the weights.
         weights = jax.device_put(weights, NamedSharding(mesh, PartitionSpec()))

@@ -10,10 +10,14 @@ from ...decoding.plan import Plan
 from ...layers.kernels import platform
 from .devices import Replica, outside_mesh
 from .lane import Answer, Lane
+from .memory import give_back_freed_pages
 from .prefill import Prefiller
 from .prompts import KeptPrompts
 from .requests import Request
 from .scheduler import Scheduler
+
+# Smaller ones are better left mapped for the next call.
+_LARGE_LANE_BYTES = 200 * 10**6
 
 
 class Engine(contextlib.AbstractContextManager["Engine"]):
@@ -68,3 +72,8 @@ class Engine(contextlib.AbstractContextManager["Engine"]):
     def __exit__(self, *_: object) -> None:
         self._pool.shutdown()
         self._kept.trim()
+        was_large = any(scheduler.largest_lane_bytes > _LARGE_LANE_BYTES for scheduler in self._schedulers)
+        self._stepping = {}
+        self._schedulers = []
+        if was_large:
+            give_back_freed_pages()

@@ -65,6 +65,7 @@ class Lane:
     def _adopt(self, shape: Shape, slots: int, state: SearchState) -> None:
         self.shape = shape
         self.slots = slots
+        self.size = sum(leaf.nbytes for leaf in jax.tree.leaves(state))
         self.is_outgrown = False
         self._state = state
         self._steps_at_once = _steps_at_once(self._replica, slots * self._plan.strategy.num_rows)

@@ -1,7 +1,9 @@
 """How many searches fit in the memory that a device has free."""
 
 import contextlib
+import ctypes
 import pathlib
+import platform
 import resource
 from typing import Any, NamedTuple
 
@@ -40,6 +42,12 @@ def free_bytes(replica: Replica) -> int:
     if not reports:
         return _free_on_host()
     return min(stats["bytes_limit"] - stats["bytes_in_use"] for stats in reports)
+
+
+def give_back_freed_pages() -> None:
+    """glibc keeps the pages of freed arrays, yet finds few of them usable for the next ones, so the process swells."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class Budget(NamedTuple):

@@ -65,8 +65,10 @@ def _resumed(
     empty = _empty_cache(model, len(rows), capacity)
     copied = overlaid(jax.tree.map(lambda leaf: leaf[rows], kept), empty)
     # A NaN reaches even the tokens before it, since a weight of 0 does not hide it.
-    finite = [jnp.isfinite(leaf).reshape(len(rows), -1).all(axis=1) for leaf in jax.tree.leaves(copied)]
-    usable = (shared > 0) & jnp.stack(finite).all(axis=0)
+    finite = [
+        jnp.isfinite(leaf.reshape(len(leaf), -1).sum(axis=1, dtype=jnp.float32)) for leaf in jax.tree.leaves(kept)
+    ]
+    usable = (shared > 0) & jnp.stack(finite).all(axis=0)[rows]
 
     def choose(copy: Array, blank: Array) -> Array:
         return jnp.where(usable.reshape(-1, *[1] * (copy.ndim - 1)), copy, blank)

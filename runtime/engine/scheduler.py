@@ -64,6 +64,7 @@ class Scheduler:
         self._numbers = itertools.count()
         self._queues: dict[Shape, _Queue] = {}
         self._lanes: list[Lane] = []
+        self.largest_lane_bytes = 0
 
     def submit(self, requests: Sequence[Request]) -> None:
         """Adds requests, in the order that suits them among themselves."""
@@ -90,6 +91,7 @@ class Scheduler:
         for queue in self._queues.values():
             while lane in queue.lanes and queue and lane.has_free_slot:
                 lane.admit(self._take(queue))
+        self.largest_lane_bytes = max(self.largest_lane_bytes, lane.size)
         return lane
 
     def _enqueue(self, shape: Shape, tickets: Sequence[Ticket]) -> None:
