@@ -32,6 +32,13 @@ def most_steps(config: Search, prefix_length: int = 1) -> int:
     return config.max_new_tokens or DEFAULT_MAX_NEW_TOKENS
 
 
+def fewest_steps(config: Search, limit: int) -> int:
+    """How many tokens a search with this limit is sure to take, as far as its config tells."""
+    if config.stop_strings or config.stop_sequences or config.processors or config.constraint is not None:
+        return 0
+    return min(config.min_new_tokens or 0, limit) if _eos(config) else limit
+
+
 def _eos(config: Search) -> tuple[int, ...]:
     return tuple(dict.fromkeys(as_tuple(config.eos_token_id)))
 

@@ -14,7 +14,7 @@ from ..configs.options import START_TOKENS, resolve
 from ..configs.search import Greedy, Search
 from ..decoding.model import ModelSpec
 from ..decoding.plan import Plan
-from ..decoding.planning import make_plan, most_steps, needs_text
+from ..decoding.planning import fewest_steps, make_plan, most_steps, needs_text
 from ..decoding.settings import UNLIMITED, Settings
 from .engine.devices import outside_mesh, replicas
 from .engine.engine import Engine
@@ -143,6 +143,7 @@ class Pipeline:
             fed = min(len(prompt.ids) - 1 + steps, spec.max_positions or UNLIMITED)
             with about_input(index, _BIASES):
                 biases = checked_biases(given.cross_attention_logit_biases, spec, source, fed)
+            most = min(steps, spec.max_positions or UNLIMITED)
             own = structure.unflatten(leaf[row : row + 1] for leaf in leaves)
             request = Request(
                 index=index,
@@ -150,7 +151,8 @@ class Pipeline:
                 prefix=prompt.ids,
                 biases=biases,
                 settings=own,
-                steps=min(steps, spec.max_positions or steps),
+                steps=most,
+                fewest_steps=fewest_steps(config, most),
                 reserves_steps=self.reserves_steps,
                 constrained=config.constraint is not None,
             )

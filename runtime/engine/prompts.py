@@ -16,6 +16,7 @@ FEWEST_SHARED = 16
 # A chat template may rewrite this many of a prompt's last tokens once its reply follows.
 _REWRITTEN = 16
 _MOST_ENTRIES = 32
+_lock = threading.Lock()
 
 
 def shared_length(first: np.ndarray, second: np.ndarray) -> int:
@@ -76,7 +77,6 @@ class KeptPrompts:
         self.most_bytes = most_bytes
         self._entries: list[_Entry] = []
         self._weights: _Weights | None = None
-        self._lock = threading.Lock()
 
     @property
     def size(self) -> int:
@@ -85,7 +85,7 @@ class KeptPrompts:
 
     def setting_of(self, replica: Replica) -> Hashable:
         """What `find` and `keep` take to tell caches apart. Those of other weights are dropped."""
-        with self._lock:
+        with _lock:
             if self._weights is None or not self._weights.are_those_of(replica):
                 self._weights = _Weights(replica)
                 self._entries = []
@@ -122,12 +122,12 @@ class KeptPrompts:
                 return False
             return all(any(shared_length(old, one) == len(old) for one in prompts) for old in entry.prompts)
 
-        with self._lock:
+        with _lock:
             self._entries = [*(entry for entry in self._entries if not is_covered(entry)), new][-_MOST_ENTRIES:]
         self.trim(spared=1)
 
     def trim(self, spared: int = 0) -> None:
         """Drops the oldest caches until the rest are within the bound, or only `spared` are left."""
-        with self._lock:
+        with _lock:
             while len(self._entries) > spared and self.size > self.most_bytes:
                 self._entries = self._entries[1:]

@@ -17,6 +17,7 @@ class Request:
         source: Token ids [length] or float features [length, ...], for a model that takes a source.
         settings: With one row.
         steps: The most tokens that it can generate.
+        fewest_steps: How many it is sure to.
         reserves_steps: Whether its search should start with room for them all, if they are not too many.
         constrained: Whether its output is under a constraint.
     """
@@ -25,6 +26,7 @@ class Request:
     prefix: list[int]
     settings: Settings
     steps: int = 0
+    fewest_steps: int = 0
     source: np.ndarray | None = None
     biases: Float[np.ndarray, "heads target source"] | None = None
     reserves_steps: bool = False

@@ -15,10 +15,11 @@ from .lane import Lane, Ready, Ticket
 from .memory import Budget
 from .prefill import Prefiller
 from .requests import Request
-from .shapes import Shape, groups, slots_for, staged_for
+from .shapes import Shape, coarse, groups, slots_for, staged_for
 
 # A lane that has grown beyond this many times its first steps takes no more requests, which would waste its room.
 _MOST_GROWTH = 4
+_LONG_SEARCH = 1024
 
 
 class _Sizes(NamedTuple):
@@ -120,20 +121,31 @@ class Scheduler:
             return True
         return queue.sizes.may_double and 2 * len(queue) >= queue.sizes.slots
 
-    def _sizes(self, queue: _Queue) -> _Sizes:
-        shape = queue.shape
-        budget = Budget.of(self._replica, self._plan)
+    def _slot_bytes(self, budget: Budget, queue: _Queue, steps: int) -> int:
+        """What each slot of a queue's lane needs with room for `steps`. Raises if not even one fits."""
+        shape = queue.shape.with_steps(steps)
         # Checked before tracing too, since absurd sizes cannot be traced.
         budget.require(shape, budget.slot_bytes(shape))
         slots = queue.wanted_slots
-        staged = staged_for(shape, slots)
-        sample = [ticket.request for ticket in itertools.islice(queue.waiting, staged)]
-        outline = self._prefiller.outline(shape, staged, sample or [queue.ready[0].ticket.request])
-        plan = self._plan.replace(steps=shape.capacity.steps)
+        rows = staged_for(shape, slots)
+        sample = [ticket.request for ticket in itertools.islice(queue.waiting, rows)]
+        staged = self._prefiller.outline(shape, rows, sample or [queue.ready[0].ticket.request])
+        plan = self._plan.replace(steps=steps)
         mesh = self._replica.mesh
-        state = programs.start.eval_shape(plan, self._replica.model, outline, np.int32(0), mesh=mesh, count=slots)
+        state = programs.start.eval_shape(plan, self._replica.model, staged, np.int32(0), mesh=mesh, count=slots)
         needed = budget.slot_bytes(shape, state, slots)
         budget.require(shape, needed)
+        return needed
+
+    def _sizes(self, queue: _Queue) -> _Sizes:
+        budget = Budget.of(self._replica, self._plan)
+        certain = max((ticket.request.fewest_steps for ticket in queue.waiting), default=0)
+        if queue.shape.grows and certain > _LONG_SEARCH:
+            # It is refused now, and not once it has filled the memory.
+            self._slot_bytes(budget, queue, coarse(certain))
+        needed = self._slot_bytes(budget, queue, queue.shape.capacity.steps)
+        slots = queue.wanted_slots
+        staged = staged_for(queue.shape, slots)
         asked = self._most_slots is not None
         slots = budget.fitted(slots, needed, asked)
         return _Sizes(slots, min(staged, slots), budget.fitted(2 * slots, needed, asked) == 2 * slots)

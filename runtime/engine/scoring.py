@@ -1,5 +1,6 @@
 """Scores any number of continuations in a few array shapes, prefilling each input once."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from concurrent import futures
@@ -107,9 +108,10 @@ def log_probs(
     """Each task, with the log-probs of its continuations' tokens."""
     batches = _batches(tasks)
     prefillers = [Prefiller(replica, kept) for replica in replicas]
-    with futures.ThreadPoolExecutor(len(replicas)) as pool:
+    with contextlib.ExitStack() as stack:
+        stack.callback(kept.trim)
+        pool = stack.enter_context(futures.ThreadPoolExecutor(len(replicas)))
         # JAX's context managers do not reach other threads.
         each = pool.map if len(replicas) > 1 else map
         while turn := list(itertools.islice(batches, len(replicas))):
             yield from itertools.chain.from_iterable(each(_score_batch, prefillers, turn))
-    kept.trim()

@@ -316,4 +316,5 @@ def test_an_encoders_output_as_data_gives_what_its_source_does(prompt, options):
 def test_a_long_search_returns_to_python_now_and_then(monkeypatch):
     calls, advance = [], Lane.advance
     monkeypatch.setattr(Lane, "advance", lambda self: calls.append(1) or advance(self))
-    assert (len(decodax.Generator(tiny.model()).generate([[5]])[0][0].tokens), len(calls)) == (512, 2)
+    # It comes back to grow after 128 steps, and then after every 256.
+    assert (len(decodax.Generator(tiny.model()).generate([[5]])[0][0].tokens), len(calls)) == (512, 3)

@@ -181,7 +181,7 @@ def _share(frame: int, task: int, chunks: int, workers: int) -> None:
 @functools.cache
 def _version() -> str:
     """A digest of all that the machine code depends on. By itself, Numba would watch only this file."""
-    sources = [path.read_bytes() for path in sorted(pathlib.Path(__file__).parent.glob("*.py"))]
+    sources = [path.read_bytes() for path in sorted(pathlib.Path(__file__).parents[1].rglob("*.py"))]
     return hashlib.sha256(repr((sources, sorted(host.FEATURES))).encode()).hexdigest()
 
 

@@ -63,7 +63,7 @@ RULES = [
 tokens = st.sampled_from([0, 0, 2, 3])
 
 
-@jax.jit(static_argnums=0)
+@jax.jit
 def processed(plan, context):
     processor = stages_of(plan)
     return processor.before_temperature(jnp.tile(SCORES, (4, 1)), processor.init(context), context)[0]

@@ -25,7 +25,7 @@ class Echo:
     """Answers each text with itself, and remembers the last call."""
 
     has_tokenizer = True
-    tokenizer = tokenizer_config = model = None
+    tokenizer = tokenizer_config = decoding_model = None
 
     def __init__(self):
         self.defaults = {}

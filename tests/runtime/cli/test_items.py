@@ -1,3 +1,4 @@
+import functools
 import gzip
 import json
 
@@ -17,6 +18,9 @@ FILES = {
     "tabs.tsv": 'id\tsrc\n0\tGrüße, "Welt"\n1\t"two\nlines"\n',
 }
 
+# With the time in it, the bytes would give a test another name in each worker.
+compress = functools.partial(gzip.compress, mtime=0)
+
 
 @pytest.fixture
 def read(tmp_path):
@@ -30,7 +34,7 @@ def read(tmp_path):
 @pytest.mark.parametrize("name", FILES)
 def test_a_structured_file_gives_its_field_gzipped_or_not(read, name):
     assert read(name, FILES[name], "src") == TEXTS
-    assert read(f"{name}.gz", gzip.compress(FILES[name].encode("utf-8-sig")), "src") == TEXTS
+    assert read(f"{name}.gz", compress(FILES[name].encode("utf-8-sig")), "src") == TEXTS
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -68,7 +72,7 @@ def test_blank_rows_and_cells_are_blank_items(read):
         ("in.json", '[\n{"src": "a"},\n{src}\n]', "line 3 is not JSON"),
         ("in.json", '[{"src": "a"}, null]', "item 2 is null"),
         ("in.txt.gz", b"plain", "is not gzip data"),
-        ("in.txt.gz", gzip.compress(b'"a"\n' * 99)[:-9], "is damaged"),
+        ("in.txt.gz", compress(b'"a"\n' * 99)[:-9], "is damaged"),
         ("in.zip", b"PK\x03\x04\0\0", "unpack it"),
     ],
 )
