@@ -22,7 +22,8 @@ WARM_UP_CALLS = 50
 
 def small_generator() -> decodax.Generator:
     config = decodax.DecoderConfig(vocab_size=WORDS, dim=64, num_layers=2, num_heads=4)
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{index}": index for index in range(WORDS)}))
+    words = {f"w{index}": index for index in range(WORDS)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="w0"))
     return decodax.Generator(decodax.build(config), tokenizer, defaults={"eos_token_id": 1})
 
 

@@ -68,7 +68,7 @@ class Automaton(struct.PyTreeNode):
         """The table of all the graphs, in NumPy's arrays, and each graph's start node."""
         *starts, size = np.cumsum([1, *(len(graph.needed) for graph in graphs)]).tolist()
         pairs = list(zip(graphs, starts, strict=True))
-        edges = np.concatenate([graph.edges + np.int32([start, 0, start]) for graph, start in pairs])
+        edges = np.concatenate([graph.edges + np.array([start, 0, start], np.int32) for graph, start in pairs])
         nodes, tokens, targets = edges[np.argsort(edges[:, 0].astype(np.int64) << 32 | edges[:, 1])].T
         first = np.searchsorted(nodes, np.arange(size + 1))
         mask_row, masks = _masks(first, tokens)

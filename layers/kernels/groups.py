@@ -22,7 +22,9 @@ def grouped(scores: Float[Array, "rows vocab"]) -> Float[Array, "rows groups gro
 
 # Without their barriers, XLA merges these with a reduction over the groups, which is slower and cannot be shared.
 def _maxima_reference(scores: Any) -> Any:
-    return jax.lax.optimization_barrier(grouped(scores).max(axis=2))
+    groups = grouped(scores)
+    # On the CPU, jax 0.10's maximum passes over a NaN.
+    return jax.lax.optimization_barrier(jnp.where(jnp.isnan(groups).any(axis=2), jnp.nan, groups.max(axis=2)))
 
 
 def _totals_reference(scores: Any, shifts: Any) -> Any:

@@ -41,7 +41,7 @@ _SPINS_BEFORE_YIELDING = 20_000
 
 # The most threads that work on one call. A kernel's scratch arrays have a row for each.
 WORKERS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
+OPTIONS: Any = {"error_model": "numpy", "_nrt": False}
 _STAND_INS = {"bfloat16": BFLOAT16.name, "float16": FLOAT16.name, "bool": "uint8"}
 _WORD = ir.IntType(64)
 _lock = threading.Lock()
@@ -50,6 +50,7 @@ _malloc = types.ExternalFunction("malloc", types.int64(types.int64))
 _free = types.ExternalFunction("free", types.void(types.int64))
 _sched_yield = types.ExternalFunction("sched_yield", types.int32())
 
+_intrinsic: Any = intrinsic(prefer_literal=True)
 # The decorator of a kernel's functions.
 compiled: Any = register_jitable(forceinline=True, **OPTIONS)
 
@@ -65,7 +66,7 @@ def _word_at(builder: Any, address: Any, index: Any) -> Any:
     return builder.gep(builder.inttoptr(address, _WORD.as_pointer()), [_WORD(index) if type(index) is int else index])
 
 
-@intrinsic
+@_intrinsic
 def _read(_: Any, address: Any, index: Any) -> Any:
     def generate(_: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.load_atomic(_word_at(builder, *values), "acquire", 8)
@@ -73,7 +74,7 @@ def _read(_: Any, address: Any, index: Any) -> Any:
     return types.int64(types.int64, types.int64), generate
 
 
-@intrinsic
+@_intrinsic
 def _write(_: Any, address: Any, index: Any, value: Any) -> Any:
     def generate(_: Any, builder: Any, signature: Any, values: Any) -> None:
         builder.store(values[2], _word_at(builder, *values[:2]))
@@ -81,7 +82,7 @@ def _write(_: Any, address: Any, index: Any, value: Any) -> Any:
     return types.void(types.int64, types.int64, types.int64), generate
 
 
-@intrinsic
+@_intrinsic
 def _add(_: Any, address: Any, index: Any, amount: Any) -> Any:
     """Adds to a word atomically, and gives what it held before."""
 
@@ -91,7 +92,7 @@ def _add(_: Any, address: Any, index: Any, amount: Any) -> Any:
     return types.int64(types.int64, types.int64, types.int64), generate
 
 
-@intrinsic
+@_intrinsic
 def _invoke(_: Any, function: Any, argument: Any) -> Any:
     def generate(_: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.call(builder.inttoptr(values[0], ir.FunctionType(_WORD, [_WORD]).as_pointer()), values[1:])
@@ -99,7 +100,7 @@ def _invoke(_: Any, function: Any, argument: Any) -> Any:
     return types.int64(types.int64, types.int64), generate
 
 
-@intrinsic(prefer_literal=True)
+@_intrinsic
 def _address_of(_: Any, symbol: Any) -> Any:
     """Looked up when the code is loaded, since code that held an address could not be kept on disk."""
 
@@ -110,7 +111,7 @@ def _address_of(_: Any, symbol: Any) -> Any:
     return types.int64(symbol), generate
 
 
-@intrinsic(prefer_literal=True)
+@_intrinsic
 def _arrays(_: Any, frame: Any, layout: Any) -> Any:
     """A call's arguments and then its results. A `layout` reads like "float32:2 uint8:1 -> float32:2"."""
     sides = [[entry.split(":") for entry in side.split()] for side in layout.literal_value.split("->")]

@@ -1,11 +1,11 @@
 """What the processor offers the kernels. Numba's `NUMBA_CPU_FEATURES` can narrow it."""
 
 import llvmlite.binding
-import numba
+from numba.core import config
 
 
 def _features() -> frozenset[str]:
-    listed = numba.config.CPU_FEATURES  # pyright: ignore[reportAttributeAccessIssue]
+    listed = config.CPU_FEATURES  # pyright: ignore[reportAttributeAccessIssue]
     if listed is None:
         listed = llvmlite.binding.get_host_cpu_features().flatten()
     return frozenset(name[1:] for name in listed.split(",") if name.startswith("+"))

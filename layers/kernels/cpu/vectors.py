@@ -56,7 +56,7 @@ def _operation(describe: Callable[..., Any]) -> Any:
 
     def unpacked(context: Any, builder: Any, kind: Any, value: Any) -> Any:
         if isinstance(kind, Vectors | types.BaseTuple):
-            return cgutils.unpack_tuple(builder, value, kind.count)
+            return cgutils.unpack_tuple(builder, value)
         if isinstance(kind, types.Array):
             array = context.make_array(kind)(context, builder, value)
             return lambda *index: cgutils.get_item_pointer(context, builder, kind, array, index)
