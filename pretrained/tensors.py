@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 from ..configs.models import EncoderDecoderConfig, ModelConfig
 from ..layers.models.whole import WholeModel, build
 from ..layers.sharding import weight_shardings
-from ..layers.weights.matrix import Matrix
+from ..layers.weights.matrix import Matrix, Narrow
 from ..layers.weights.narrow import exact_copy
 from .family import Family
 from .links import Link, Linked, as_data, is_key, links_of, outline
@@ -133,9 +133,10 @@ def restore(
     places = {id(variable): place for variable, place in weight_shardings(model, mesh)} if mesh else {}
     # Largest first: its copies then come and go while little else is in memory.
     for variable, link in sorted(links, key=lambda linked: math.prod(linked.link.shape), reverse=True):
-        may_narrow = narrow and type(variable) is Matrix
+        may_narrow = narrow and type(variable) is Matrix and outline(variable).dtype == jnp.float32
         value = jax.device_put(_read_value(variable, link, stored, weights, may_narrow), places.get(id(variable)))
-        if may_narrow and value.dtype == jnp.float32 and (copy := exact_copy(value)) is not None:
-            value = copy
+        if may_narrow:
+            copy = exact_copy(value) if value.dtype == jnp.float32 else value
+            value = value if copy is None else Narrow(copy)
         variable.set_value(jax.block_until_ready(value))
     return model

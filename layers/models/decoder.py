@@ -18,7 +18,7 @@ from ..cache.states import DecoderStates, key_value_caches
 from ..checks import Unchecked, as_token_ids, concrete, row_lengths
 from ..protocol import LayerContext, StateSpec
 from ..tokens import Tokens
-from ..weights.matrix import matrix, normal
+from ..weights.matrix import Matrix, normal
 from .feeding import NO_CROSS_ATTENTION, Feed, checked_feed, feed_at_once, feed_in_chunks
 from .stack import Stack
 
@@ -45,7 +45,7 @@ class Decoder(Stack):
     def __init__(self, config: DecoderConfig, *, rngs: nnx.Rngs, dtype: DTypeLike = jnp.float32) -> None:
         super().__init__(config, rngs=rngs, dtype=dtype)
         gain = 1 / config.output_scale
-        self.head = None if config.tie_embeddings else matrix(normal(rngs, config.vocab_size, config.dim, dtype, gain))
+        self.head = None if config.tie_embeddings else Matrix(normal(rngs, config.vocab_size, config.dim, dtype, gain))
         self.logit_bias = nnx.Param(jnp.zeros(config.vocab_size, dtype)) if config.logit_bias else None
 
     def __call__(

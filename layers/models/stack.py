@@ -20,7 +20,7 @@ from ..positions import relative_bias
 from ..protocol import LayerContext, LayerSite
 from ..tokens import Tokens
 from ..weights.linear import dropout
-from ..weights.matrix import Matrix, matrix, normal
+from ..weights.matrix import Matrix, normal
 
 # Blocks of one shape are then traced once, not once each.
 _step_block = jax.jit(Block.__call__)
@@ -50,7 +50,7 @@ class Stack(Configured):
         dim = config.dim
         init = {"rngs": rngs, "dtype": dtype}
         gain = _embedding_gain(config)
-        self.embedding = matrix(normal(rngs, config.vocab_size, dim, dtype, gain)) if own_embedding else None
+        self.embedding = Matrix(normal(rngs, config.vocab_size, dim, dtype, gain)) if own_embedding else None
         if isinstance(config.positions, LearnedPositions):
             rows = config.positions.offset + (config.max_positions or 0)
             self.positions = nnx.Param(normal(rngs, rows, dim, dtype, gain * config.embedding_scale))

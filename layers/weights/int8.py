@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float
 
 from ..checks import AnyArray
 from ..kernels.products import int8_product, int8_steps
-from .matrix import Matrix, matrix
+from .matrix import Matrix
 
 _Module = TypeVar("_Module", bound=nnx.Module)
 _MIXED_TOGETHER = 64
@@ -86,7 +86,7 @@ def _quantized(module: nnx.Module, name: str, weight: Matrix) -> Matrix:
     if name == "head" or is_tied:
         return Int8Head(Int8Head.pack(weight.dense()))
     if name == "embedding":
-        return matrix(weight.dense().astype(jnp.bfloat16))
+        return Matrix(weight.dense().astype(jnp.bfloat16))
     return Int8Matrix(Int8Matrix.pack(weight.dense().astype(jnp.float32)))
 
 

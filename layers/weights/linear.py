@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from ..checks import AnyArray
-from .matrix import matrix, normal
+from .matrix import Matrix, normal
 
 
 class Linear(nnx.Module):
@@ -19,7 +19,7 @@ class Linear(nnx.Module):
     def __init__(
         self, inputs: int, outputs: int, *, bias: bool, rngs: nnx.Rngs, dtype: DTypeLike, gain: Any = 1.0
     ) -> None:
-        self.weight = matrix(normal(rngs, outputs, inputs, dtype, gain))
+        self.weight = Matrix(normal(rngs, outputs, inputs, dtype, gain))
         self.bias = nnx.Param(jnp.zeros(outputs, dtype)) if bias else None
 
     def __call__(

@@ -1,7 +1,7 @@
 """A matrix [outputs, inputs] of floats, and the product with it."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,14 @@ from ..checks import AnyArray
 from ..kernels.products import float_product
 
 
+class Narrow(NamedTuple):
+    """A float32 matrix, held in a 16-bit type that has each of its values."""
+
+    values: Any
+
+
 class Matrix(nnx.Param):
-    """A matrix [outputs, inputs] that multiplies in float32, even if 16 bits are enough to store it."""
+    """A matrix [outputs, inputs], which rounds its inputs to its own type. The sums are float32."""
 
     @staticmethod
     def pack(dense: Any) -> Any:
@@ -23,11 +29,14 @@ class Matrix(nnx.Param):
 
     def dense(self) -> Float[AnyArray, "outputs inputs"]:
         """The matrix as floats, however it is stored."""
-        return self.get_value()
+        value = self.get_value()
+        return value.values.astype(jnp.float32) if isinstance(value, Narrow) else value
 
     def rows(self, index: Int[AnyArray, "*shape"]) -> Float[Array, "*shape inputs"]:
         """The matrix's rows at `index`, in float32: an embedding lookup."""
-        return jnp.take(self.dense(), index, axis=0, mode="clip").astype(jnp.float32)
+        value = self.get_value()
+        table = value.values if isinstance(value, Narrow) else self.dense()
+        return jnp.take(table, index, axis=0, mode="clip").astype(jnp.float32)
 
     def project(
         self, x: Float[AnyArray, "*batch inputs"], used: Bool[AnyArray, "*batch"] | None = None
@@ -40,22 +49,12 @@ class Matrix(nnx.Param):
         return y.reshape(*leading, y.shape[1])
 
     def _multiply(self, x: Float[AnyArray, "rows inputs"], used: Bool[AnyArray, " rows"]) -> Float[Array, "rows _"]:
-        return float_product(x, used, self.get_value())
-
-
-class HalfMatrix(Matrix):
-    """A 16-bit matrix, which rounds its inputs to its own type. The sums are float32."""
-
-    def _multiply(self, x: Float[AnyArray, "rows inputs"], used: Bool[AnyArray, " rows"]) -> Float[Array, "rows _"]:
         weight = self.get_value()
+        if isinstance(weight, Narrow):
+            return float_product(x, used, weight.values)
         return float_product(x.astype(weight.dtype), used, weight)
 
 
 def normal(rngs: nnx.Rngs, rows: int, columns: int, dtype: DTypeLike, gain: Any = 1.0) -> Float[Array, "rows columns"]:
     """A random matrix that turns inputs of unit variance into outputs of deviation `gain`, which may differ by row."""
     return (jax.random.normal(rngs.params(), (rows, columns), dtype) * (gain * columns**-0.5)).astype(dtype)
-
-
-def matrix(dense: Float[AnyArray, "outputs inputs"]) -> Matrix:
-    """The parameter that multiplies in the type of `dense`."""
-    return Matrix(dense) if dense.dtype == jnp.float32 else HalfMatrix(dense)

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float
 
 from ..kernels import platform
 from ..kernels.choice import kernels_run
-from .matrix import Matrix
+from .matrix import Matrix, Narrow
 
 _Tree = TypeVar("_Tree")
 _SAMPLES = 256
@@ -73,14 +73,13 @@ def narrowed(tree: _Tree) -> _Tree:
     if all(copy is None for copy in copies):
         return tree
     pairs = zip(nodes, copies, strict=True)
-    return structure.unflatten(node if copy is None else node.replace(copy) for node, copy in pairs)
+    return structure.unflatten(node if copy is None else Matrix(Narrow(copy)) for node, copy in pairs)
 
 
 def widen(model: nnx.Module) -> None:
     """Puts float32 arrays in the place of a model's exact 16-bit ones, which `narrowed` then finds again."""
     for _, node in nnx.iter_graph(model):
-        if type(node) is Matrix and node.get_value().dtype.itemsize == 2:
-            narrow = node.get_value()
-            wide = narrow.astype(jnp.float32)
-            _remember(wide, narrow)
+        if isinstance(node, Matrix) and isinstance(narrow := node.get_value(), Narrow):
+            wide = narrow.values.astype(jnp.float32)
+            _remember(wide, narrow.values)
             node.set_value(wide)

@@ -5,15 +5,15 @@ import tiny
 from flax import nnx
 
 import decodax
-from decodax.layers.weights.matrix import Matrix, matrix
+from decodax.layers.weights.matrix import Matrix
 
 DENSE = tiny.normal(6, 16) * np.float32([[1e-3], [1], [50], [0], [1], [1]])
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-def test_every_layout_gives_the_same_rows_and_products(dtype):
+def test_every_type_gives_the_same_rows_and_products(dtype):
     dense, x = (jax.numpy.asarray(array, dtype) for array in (DENSE, tiny.normal(1, 16, seed=1)))
-    exact, weight = np.asarray(dense, np.float32), matrix(dense)
+    exact, weight = np.asarray(dense, np.float32), Matrix(dense)
     np.testing.assert_array_equal(weight.rows(np.array([[2, 0]])), exact[None, [2, 0]])
     np.testing.assert_allclose(weight.project(x), np.asarray(x, np.float32) @ exact.T, rtol=1e-4, atol=1e-6)
 

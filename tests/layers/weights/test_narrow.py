@@ -27,7 +27,7 @@ def test_a_checkpoint_decodes_from_16_bits_and_is_float32_to_its_user(dtype, sto
     model = jax.tree.map(lambda leaf: leaf.astype(dtype).astype("float32"), tiny.model())
     decodax.Generator(jax.tree.map(lambda leaf: leaf.astype(stored), model)).save(tmp_path)
     generator = decodax.load(tmp_path)
-    assert generator.decoding_model.head.get_value().dtype == dtype
+    assert generator.decoding_model.head.get_value().values.dtype == dtype
 
     search = decodax.BeamSearch(num_beams=2, max_new_tokens=5)
     [[found]] = generator.generate([[5, 6]], search)
@@ -36,7 +36,7 @@ def test_a_checkpoint_decodes_from_16_bits_and_is_float32_to_its_user(dtype, sto
 
     assert types_of(generator.model) == {"float32"}
     jax.tree.map(np.testing.assert_array_equal, generator.model, model)
-    assert generator.decoding_model.head.get_value().dtype == dtype
+    assert generator.decoding_model.head.get_value().values.dtype == dtype
     with decodax.plain_jax():
         assert types_of(generator.decoding_model) == {"float32"}
 
