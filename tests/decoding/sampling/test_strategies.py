@@ -92,7 +92,7 @@ def test_log_probs_are_the_models_own_and_add_up(changes):
 def test_samples_share_the_prompt_and_keep_only_their_own_keys():
     states = fork(tiny.model().init_states(2, 32), 2, 8, 4, apart=True)
     cache = states.layers[0]["attention"]
-    assert (cache.prompt.keys.shape, cache.generated.keys.shape) == ((2, 2, 4, 32), (16, 2, 4, 4))
+    assert (cache.prompt.keys.shape, cache.generated.keys.shape) == ((2, 2, 32, 4), (16, 2, 4, 4))
 
 
 def test_a_users_processor_keeps_a_state_for_each_sample():
