@@ -1,9 +1,9 @@
 import jax
 import numpy as np
 import tiny
+from both_ways import both_ways
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from kernels import both_ways
 
 import decodax
 from decodax.layers.attention.backends import attend

@@ -1,8 +1,8 @@
 import numpy as np
 import tiny
+from both_ways import both_ways
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from kernels import both_ways
 
 from decodax.layers.kernels.groups import group_maxima, group_totals
 

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import tiny
+from both_ways import both_ways
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from kernels import both_ways
 
 from decodax.layers.kernels.products import float_product, int8_product
 from decodax.layers.weights.int8 import Int8Matrix
