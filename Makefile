@@ -5,10 +5,12 @@ PINS ?=
 FORMS ?= wheel sdist git
 # Extra arguments for pytest.
 TESTS ?=
+# Extra arguments for benchmarks/gpu.py.
+GPU ?=
 TEXT ?= The house is wonderful.
 export TEXT
 
-.PHONY: translate test parity lint installs
+.PHONY: translate test parity lint installs gpu
 
 translate: $(VENV)/.has-test
 	@$(VENV)/bin/decodax generate google-t5/t5-small --num_beams=4 -- "translate English to German: $$TEXT"
@@ -23,6 +25,12 @@ lint: $(VENV)/.has-lint $(VENV)/.has-test
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/pyright --pythonpath $(VENV)/bin/python
+
+# It installs nothing: links stand in for the package, and $(PYTHON) must have the rest.
+gpu:
+	mkdir -p build/gpu/decodax
+	ln -sf $(addprefix "$(CURDIR)"/,api/__init__.py* configs layers decoding pretrained runtime) build/gpu/decodax/
+	PYTHONPATH="$(CURDIR)/build/gpu:$$PYTHONPATH" $(PYTHON) benchmarks/gpu.py --report build/gpu/report.md $(GPU)
 
 installs:
 	.ci/installs $(PYTHON) $(FORMS)

@@ -31,13 +31,16 @@ def load_reference(model: str) -> Any:
     return kind.from_pretrained(model, dtype=torch.float32).eval()
 
 
-def load_transformers(model: str, options: dict[str, Any], dtype: str, batch_size: int, compiled: bool) -> Engine:
+def load_transformers(model: str, options: dict[str, Any], dtype: str, compiled: bool) -> Engine:
     import torch
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
+    batch_size = 256 if device == "cuda" else 32
     reference = load_reference(model).to(device, torch.float32 if dtype == "int8" else getattr(torch, dtype))
     if compiled:
-        options = options | {"cache_implementation": "static", "disable_compile": True}
+        # With a static cache, transformers itself compiles a step and replays it as a CUDA graph, except for beams.
+        options = options | {"cache_implementation": "static"}
+    if compiled and options["num_beams"] > 1:
         reference.forward = torch.compile(reference.forward)
     seq2seq = reference.config.is_encoder_decoder
     eos = reference.generation_config.eos_token_id
@@ -49,8 +52,9 @@ def load_transformers(model: str, options: dict[str, Any], dtype: str, batch_siz
         outputs = {}
         for start in range(0, len(rows), batch_size):
             indices = order[start : start + batch_size]
-            batch = [torch.tensor(rows[index], device=device) for index in indices]
-            ids, mask = pad(batch), pad([torch.ones_like(row) for row in batch])
+            batch = [torch.tensor(rows[index]) for index in indices]
+            ids = pad(batch).to(device)
+            mask = pad([torch.ones_like(row) for row in batch]).to(device)
             generated = reference.generate(ids, attention_mask=mask, **options)[:, 1 if seq2seq else ids.shape[1] :]
             for index, found in zip(indices, generated.unflatten(0, (len(indices), -1)).tolist(), strict=True):
                 outputs[index] = [row[: row.index(eos) + 1] if eos in row else row for row in found]

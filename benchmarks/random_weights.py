@@ -20,7 +20,8 @@ CONFIGS = {
     SMOL: _llama(49152, 576, 30, 9, 3, 1536).override(tie_embeddings=True),
     LLAMA_1B: _llama(32000, 2048, 20, 32, 4, 5632),
 }
+DEFAULTS = {"eos_token_id": 1, "pad_token_id": 1}
 
 if __name__ == "__main__":
     model = decodax.build(CONFIGS[sys.argv[1]])
-    decodax.Generator(model, defaults={"eos_token_id": 1, "pad_token_id": 1}).save(sys.argv[2])
+    decodax.Generator(model, defaults=DEFAULTS).save(sys.argv[2])

@@ -12,28 +12,45 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from typing import Any
 
 from workloads import WORKLOADS, Workload
 
 ENGINES = str(pathlib.Path(__file__).with_name("engines.py"))
+HEADER = (
+    "| workload | engine | warm s | × the first's time | equal | cold s | peak GB | limit | setting |\n"
+    + "|---" * 9
+    + "|"
+)
 
 
 class Worker:
-    """An engine's process. Its first run is the cold one: imports, loading and compiling count."""
+    """An engine's process. Its first run is the cold one: imports, loading and compiling count.
 
-    def __init__(self, python: str, job: dict[str, Any]) -> None:
-        self.name, self.setting = job["engine"], job["setting"]
+    Args:
+        patience: The seconds after which a first run is given up.
+    """
+
+    def __init__(self, python: str, job: dict[str, Any], patience: float = 3600) -> None:
+        self.job = job
+        self.name = job["engine"]
+        self.setting = job["setting"]
         start = time.perf_counter()
         environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false", "TRANSFORMERS_VERBOSITY": "error"}
-        # The engines share one GPU, where JAX would otherwise multiply float32 with fewer bits.
-        environment |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "JAX_DEFAULT_MATMUL_PRECISION": "float32"}
+        # The engines share one GPU.
+        environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
         self.process = subprocess.Popen(
             [python, ENGINES], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
         )
         print(json.dumps(job), file=self.process.stdin, flush=True)
-        self.last = self._ask()
+        timer = threading.Timer(patience, self.process.kill)
+        timer.start()
+        try:
+            self.last = self._ask()
+        finally:
+            timer.cancel()
         self.cold = time.perf_counter() - start
         self.times: list[float] = []
 
@@ -52,10 +69,10 @@ class Worker:
         self.process.communicate()
 
 
-def settings(engine: str, workload: Workload, mkl: bool) -> list[dict[str, Any]]:
+def settings(engine: str, workload: Workload, mkl: bool = False) -> list[dict[str, Any]]:
     """Every setting worth trying; the fastest is the one compared."""
     if engine != "ctranslate2":
-        return [{} if engine == "decodax" else {"batch_size": 32, "compiled": engine.endswith("compiled")}]
+        return [{} if engine == "decodax" else {"compiled": engine.endswith("compiled")}]
     alone = workload.one_call_each or workload.count == 1
     grid = itertools.product([1] if alone else [1, 2], [64], [False, True][: 1 + mkl])
     return [
@@ -77,43 +94,57 @@ def fastest(python: str, job: dict[str, Any], candidates: list[dict[str, Any]]) 
     return best
 
 
-def measure(name: str, arguments: argparse.Namespace, scratch: str) -> None:
-    workload, model = WORKLOADS[name], WORKLOADS[name].model
-    if arguments.random_weights:
-        script, inputs = pathlib.Path(__file__).with_name("random_weights.py"), workload.random_inputs()
-        subprocess.run([sys.executable, script, model, scratch], check=True)
-        model = scratch
-    else:
-        inputs = workload.inputs(arguments.sentences, arguments.articles, arguments.skip)
-    job = {"model": model, "options": workload.options, "inputs": inputs, "one_call_each": workload.one_call_each}
-    job["dtype"] = arguments.dtype or workload.dtype
+def job_of(name: str, dtype: str | None, random_weights: str | None = None, texts: Any = None) -> dict[str, Any]:
+    """What every engine is to do: on `texts`, or on random ids, with weights that it writes to `random_weights`."""
+    workload = WORKLOADS[name]
+    if random_weights:
+        script = pathlib.Path(__file__).with_name("random_weights.py")
+        subprocess.run([sys.executable, script, workload.model, random_weights], check=True)
+    return {
+        "model": random_weights or workload.model,
+        "options": workload.options,
+        "inputs": workload.random_inputs() if random_weights else workload.inputs(*texts),
+        "one_call_each": workload.one_call_each,
+        "dtype": dtype or workload.dtype,
+    }
+
+
+def rows_of(name: str, workers: list[Worker], rounds: int, ceilings: Any = None) -> list[str]:
+    """Times the workers in turn and closes them. Gives a row of the table for each."""
+    workload = WORKLOADS[name]
+    for _, worker in itertools.product(range(rounds), workers):
+        worker.run()
+    first = workers[0]
+    # Samples can agree only in their lengths.
+    compared = len if workload.options.get("do_sample") else list
+    is_plain = first.job["dtype"] == "float32" and "prompt_lookup_num_tokens" not in workload.options
+    rows = []
+    for worker in workers:
+        worker.close()
+        seconds = statistics.median(worker.times)
+        ratio = statistics.median(theirs / ours for theirs, ours in zip(worker.times, first.times, strict=True))
+        outputs = worker.last["outputs"]
+        equal = sum(compared(a) == compared(b) for a, b in zip(outputs, first.last["outputs"], strict=True))
+        floor = is_plain and ceilings and workload.floor(first.job["inputs"], outputs, *ceilings)
+        share = f"{floor / seconds:.0%}" if floor else ""
+        rows.append(
+            f"| {name} | {worker.name} | {seconds:.3f} | {ratio:.2f} | {equal}/{len(outputs)} "
+            f"| {worker.cold:.1f} | {worker.last['peak_bytes'] / 1e9:.1f} | {share} | {worker.setting or ''} |"
+        )
+    return rows
+
+
+def measure(name: str, arguments: argparse.Namespace, scratch: str) -> list[str]:
+    workload = WORKLOADS[name]
+    texts = (arguments.sentences, arguments.articles, arguments.skip)
+    job = job_of(name, arguments.dtype, scratch if arguments.random_weights else None, texts)
     if "ctranslate2" in arguments.engines:
         subprocess.run([arguments.peer_python, ENGINES, workload.model], check=True)
     workers = []
     for engine in arguments.engines:
         python = sys.executable if engine == "decodax" else arguments.peer_python
         workers.append(fastest(python, job | {"engine": engine}, settings(engine, workload, arguments.try_mkl)))
-    for turn, worker in itertools.product(range(arguments.rounds), workers):
-        if worker.name != "transformers" or arguments.random_weights:
-            worker.run()
-        elif not turn:
-            # On the CPU it is the slowest by far and compiles nothing, so its first run serves.
-            worker.times.append(worker.last["seconds"])
-    first = workers[0]
-    for worker in workers:
-        worker.close()
-        ratio = statistics.median(theirs / ours for theirs, ours in zip(worker.times, first.times, strict=False))
-        # Samples can agree only in their lengths.
-        compared, outputs = len if workload.options.get("do_sample") else list, worker.last["outputs"]
-        equal = sum(compared(a) == compared(b) for a, b in zip(outputs, first.last["outputs"], strict=True))
-        plain = job["dtype"] == "float32" and "prompt_lookup_num_tokens" not in workload.options
-        floor = plain and arguments.ceilings and workload.floor(inputs, outputs, *arguments.ceilings)
-        share = f"{floor / statistics.median(worker.times):.0%}" if floor else ""
-        print(
-            f"| {name} | {worker.name} | {statistics.median(worker.times):.2f} | {ratio:.2f} | {equal}/{len(outputs)} "
-            f"| {worker.cold:.1f} | {worker.last['peak_bytes'] / 1e9:.1f} | {share} | {worker.setting or ''} |",
-            flush=True,
-        )
+    return rows_of(name, workers, arguments.rounds, arguments.ceilings)
 
 
 def main() -> None:
@@ -122,7 +153,7 @@ def main() -> None:
     parser.add_argument("--sentences", help="English sentences, one a line")
     parser.add_argument("--articles", help="long English texts: JSON lines with the field `text`")
     parser.add_argument("--skip", type=float, default=0, help="the share of each file to leave out at its start")
-    parser.add_argument("--engines", nargs="+", default=["decodax", "ctranslate2", "transformers"])
+    parser.add_argument("--engines", nargs="+", default=["decodax", "ctranslate2"])
     parser.add_argument("--random_weights", action="store_true", help="needs no network or texts; not for CTranslate2")
     parser.add_argument("--dtype", help="in place of each workload's own")
     parser.add_argument("--ceilings", type=float, nargs=2, metavar=("GFLOPS", "GBPS"), help="of this machine")
@@ -132,13 +163,10 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.random_weights and "ctranslate2" in arguments.engines:
         parser.error("--random_weights needs --engines decodax transformers transformers-compiled")
-    print(
-        f"| workload | engine | warm s | × {arguments.engines[0]}'s time | equal | cold s | peak GB | limit | setting |"
-    )
-    print("|---" * 9 + "|", flush=True)
+    print(HEADER, flush=True)
     for name in arguments.workloads:
         with tempfile.TemporaryDirectory() as scratch:
-            measure(name, arguments, scratch)
+            print(*measure(name, arguments, scratch), sep="\n", flush=True)
 
 
 if __name__ == "__main__":

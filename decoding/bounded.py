@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from ..layers.kernels.precision import full_float32
 from .notice import while_compiling
 
 # How many programs are kept, among all the functions. The least recently used is released first.
@@ -31,7 +32,10 @@ def kept(key: Hashable, make: Callable[[], Any]) -> Any:
 
 
 class BoundedJit:
-    """A function that is jitted apart for each shape of its arguments. Its keyword arguments are static."""
+    """A function that is jitted apart for each shape of its arguments. Its keyword arguments are static.
+
+    All that decodes or scores is compiled through it, so it multiplies float32 in full.
+    """
 
     def __init__(self, function: Callable[..., Any], **jit_options: Any) -> None:
         self._function = function
@@ -45,7 +49,8 @@ class BoundedJit:
 
         def make() -> Any:
             def program(*arguments: Any) -> Any:
-                return self._function(*arguments, **static)
+                with full_float32():
+                    return self._function(*arguments, **static)
 
             program.__name__ = self._function.__name__
             return jax.jit(program, **self._jit_options)

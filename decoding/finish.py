@@ -1,14 +1,12 @@
 """From a search's state to its results."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from .hypotheses import REASONS, Hypotheses, Labels
 from .plan import Plan
-from .state import Finished, Move, SearchState, pick
+from .state import Finished, Move, SearchState
 
 
 def finish(plan: Plan, state: SearchState) -> Hypotheses:
@@ -24,19 +22,31 @@ def finish(plan: Plan, state: SearchState) -> Hypotheses:
     return found
 
 
+def _ancestors(parents: Int[Array, "batch steps beams"], ended: Finished) -> Int[Array, "batch count steps"]:
+    """The beam that made each of a sequence's moves before its last. Jumps double, so their number is fixed."""
+    batch, steps, _ = parents.shape
+    inputs = jnp.arange(batch)[:, None, None]
+    times = jnp.arange(steps, dtype=jnp.int32)
+    distance = jnp.maximum(ended.length[:, :, None] - 2 - times[None, None], 0)
+
+    def jump(bit: Int[Array, ""] | int, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        """`earlier` holds each move's ancestor 2**bit steps back. The lower bits of the distance are behind us."""
+        beam, earlier = carry
+        reached = times[None, None] + (distance >> bit << bit)
+        beam = jnp.where(distance >> bit & 1, earlier[inputs, reached, beam], beam)
+        return beam, earlier[inputs, jnp.maximum(times - (1 << bit), 0)[None, :, None], earlier]
+
+    start = jnp.broadcast_to(ended.last.parent[:, :, None], distance.shape)
+    return jax.lax.fori_loop(0, max(steps - 2, 0).bit_length(), jump, (start, parents))[0]
+
+
 def _paths(trace: Move, ended: Finished) -> Move:
-    """Each sequence's moves [batch, count, steps], found by following its parents back through the trace."""
-    longest = ended.length.max()
-
-    def back(turn: Int[Array, ""], carry: tuple[Array, Move]) -> tuple[Array, Move]:
-        beam, path = carry
-        at = longest - 1 - turn
-        earlier = pick(jax.tree.map(lambda moves: moves[:, at], trace), beam)
-        move = jax.tree.map(functools.partial(jnp.where, at >= ended.length - 1), ended.last, earlier)
-        return move.parent, jax.tree.map(lambda path, new: path.at[:, :, at].set(new), path, move)
-
-    blank = jax.tree.map(lambda array: jnp.zeros((*array.shape, trace.token.shape[1]), array.dtype), ended.last)
-    return jax.lax.fori_loop(0, longest, back, (ended.last.parent, blank))[1]
+    """Each sequence's moves [batch, count, steps]."""
+    batch, steps, _ = trace.parent.shape
+    times = jnp.arange(steps)[None, None]
+    index = (jnp.arange(batch)[:, None, None], times, _ancestors(trace.parent, ended))
+    is_last = times >= ended.length[:, :, None] - 1
+    return jax.tree.map(lambda last, moves: jnp.where(is_last, last[:, :, None], moves[index]), ended.last, trace)
 
 
 def _hypotheses(state: SearchState, ended: Finished) -> Hypotheses:

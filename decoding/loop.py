@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
+from ..layers.kernels import platform
 from . import cache as caches
 from . import metrics
 from .constraints import enforce
@@ -25,6 +26,8 @@ from .settings import Settings
 from .state import Choice, Finished, Move, Prediction, SearchState, pick
 from .step import Step
 from .top_k import log_total
+
+_STEPS_BETWEEN_CHECKS = 4
 
 
 def init(
@@ -138,6 +141,13 @@ def step(plan: Plan, tokens_to_scores: TokensToScores, state: SearchState) -> Se
         drafter = PromptLookup.of(plan.search)
         return verify.step(drafter, tokens_to_scores, state, functools.partial(_step_once, plan))
     return _step_once(plan, tokens_to_scores, state)
+
+
+def stride_of(plan: Plan) -> int:
+    """How many steps a compiled search takes between two checks of whether it is done."""
+    # Checking drafts waits for the host anyway.
+    is_worthwhile = platform.current().far_from_host and not plan.search.prompt_lookup_num_tokens
+    return _STEPS_BETWEEN_CHECKS if is_worthwhile else 1
 
 
 def _step_once(plan: Plan, tokens_to_scores: TokensToScores, state: SearchState) -> SearchState:

@@ -1,5 +1,6 @@
 """Any strategy over any step function, inside or outside jit."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,12 +10,14 @@ from jaxtyping import Array, ArrayLike, Int
 
 from ..configs.sampling import Sampling
 from ..configs.search import BeamSearch, Greedy, Search
+from ..layers.kernels.precision import full_float32
 from . import cache as caches
 from .bounded import BoundedJit
 from .closures import run_compiled
+from .control import step_while
 from .finish import finish
 from .hypotheses import Hypotheses
-from .loop import init, step, with_room_to_observe
+from .loop import init, step, stride_of, with_room_to_observe
 from .plan import Plan
 from .planning import make_plan
 from .prefixes import checked_prefix, is_traced, token_list
@@ -84,6 +87,7 @@ def sample(
     )
 
 
+@full_float32()
 def search(
     tokens_to_scores: TokensToScores,
     cache: Any,
@@ -175,9 +179,8 @@ def _check_ids(configs: Sequence[Search], rows: list[list[int]], vocab_size: int
 
 def _run(plan: Plan, tokens_to_scores: TokensToScores, state: SearchState) -> Hypotheses:
     state = with_room_to_observe(plan, tokens_to_scores, state)
-    state = jax.lax.while_loop(
-        lambda state: ~state.done.all(), lambda state: step(plan, tokens_to_scores, state), state
-    )
+    step_once = functools.partial(step, plan, tokens_to_scores)
+    state = step_while(lambda state: ~state.done.all(), step_once, state, stride_of(plan))
     return finish(plan, state)
 
 

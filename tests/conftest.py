@@ -15,7 +15,6 @@ os.environ.setdefault(
     "--xla_cpu_parallel_codegen_split_count=1",
 )
 jax.config.update("jax_numpy_rank_promotion", "raise")
-jax.config.update("jax_default_matmul_precision", "float32")
 
 # Where there are arrays, every call checks its annotated types and shapes.
 # JAX rebuilds pytree nodes around placeholders, so their constructors cannot.

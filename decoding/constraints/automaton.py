@@ -10,6 +10,7 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Int, UInt32
 
+from ..control import repeat_while
 from .graphs import Graph
 
 # A node with more edges than this has a row of bits, one for each token. No node of a phrase graph does.
@@ -94,7 +95,10 @@ class Automaton(struct.PyTreeNode):
             return jnp.where(beyond, middle + 1, low), jnp.where(beyond, high, middle)
 
         end = self.first[nodes + 1]
-        edge, _ = jax.lax.while_loop(lambda bounds: (bounds[0] < bounds[1]).any(), narrow, (self.first[nodes], end))
+        turns = len(self.tokens).bit_length()
+        edge, _ = repeat_while(
+            lambda bounds: (bounds[0] < bounds[1]).any(), narrow, (self.first[nodes], end), at_most=turns
+        )
         return jnp.where((edge < end) & (self.tokens[edge] == tokens), self.targets[edge], self.default[nodes])
 
     def few_edges(self, nodes: Int[Array, "*shape"]) -> tuple[Int[Array, "*shape few"], Int[Array, "*shape few"]]:

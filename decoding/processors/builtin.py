@@ -3,10 +3,10 @@
 import functools
 from collections.abc import Callable, Iterator
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Int
 
+from ..control import if_needed
 from ..plan import Plan
 from .protocol import Context, Processor, Scores, build_processor, completions, stateless, stop_when
 from .stages import Stages
@@ -40,7 +40,7 @@ def penalties(scores: Scores, context: Context) -> Scores:
     """Logit bias, and then the repetition, presence and frequency penalties."""
     settings = context.settings
     used = (settings.repetition_penalty != 1) | (settings.presence_penalty != 0) | (settings.frequency_penalty != 0)
-    return jax.lax.cond(used.any() | settings.biases.any(), _penalize, lambda scores, _: scores, scores, context)
+    return if_needed(used.any() | settings.biases.any(), lambda scores: _penalize(scores, context), scores)
 
 
 def ban_ngrams(size: int, scores: Scores, context: Context) -> Scores:

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import jax
 
 from ...configs.layers import Backend
+from ..kernels import platform
 from ..kernels.choice import kernel_or_reference
 from .blockwise import attend_blockwise
 from .dense import Keys, Partial, Pattern, Queries, attend_densely
 from .indexed import attend_by_index
-from .sparse import attend_in_kernel, suits_kernel
 
 # Measured on the CPU by benchmarks/attention.py.
 TILE_SHAPE = (256, 256)
@@ -37,13 +37,28 @@ _IN_SEARCH = functools.partial(_attend_plainly, searching=True)
 _OUTSIDE_SEARCH = functools.partial(_attend_plainly, searching=False)
 
 
+def _attend_fastest(queries: Queries, keys: Keys, pattern: Pattern, searching: bool) -> Partial:
+    """Attention by the platform's kernel, if it has one that takes these."""
+    reference = _IN_SEARCH if searching else _OUTSIDE_SEARCH
+    target = platform.current().attention_kernel
+    if target is None:
+        return reference(queries, keys, pattern)
+    if target == "cuda":
+        from ..kernels.gpu import cached as kernel  # Pallas takes a while to import.
+    else:
+        from . import sparse as kernel
+    if not kernel.suits_kernel(queries, keys, pattern):
+        return reference(queries, keys, pattern)
+    return kernel_or_reference(kernel.attend_in_kernel, reference, queries, keys, pattern, target=target)
+
+
 def _attend_part(queries: Queries, keys: Keys, pattern: Pattern, backend: Backend, searching: bool) -> Partial:
     if len(keys.values) != len(queries.vectors):
         # Each of an input's rows has keys of its own.
         apart = _attend_part(queries.regroup(len(keys.values)), keys, pattern, backend, searching)
         return apart.regroup(len(queries.vectors))
-    if backend == "dense" and keys.ancestors is None:
-        return attend_densely(queries, keys, pattern)
+    if backend == "dense":
+        return (attend_densely if keys.ancestors is None else attend_by_index)(queries, keys, pattern)
     if backend != "auto" and not (searching or pattern.observing):
         if backend == "blockwise":
             return attend_blockwise(queries, keys, pattern, TILE_SHAPE)
@@ -51,10 +66,7 @@ def _attend_part(queries: Queries, keys: Keys, pattern: Pattern, backend: Backen
             from ..kernels.gpu.flash import flash_forward  # Pallas takes a while to import.
 
             return attend_blockwise(queries, keys, pattern, TILE_SHAPE, flash_forward)
-    reference = _IN_SEARCH if searching else _OUTSIDE_SEARCH
-    if backend != "dense" and suits_kernel(queries, keys, pattern):
-        return kernel_or_reference(attend_in_kernel, reference, queries, keys, pattern)
-    return reference(queries, keys, pattern)
+    return _attend_fastest(queries, keys, pattern, searching)
 
 
 @functools.partial(jax.jit, static_argnames=("backend", "searching"))

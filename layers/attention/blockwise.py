@@ -125,5 +125,4 @@ def attend_blockwise(
     queries: Queries, keys: Keys, pattern: Pattern, tile_shape: tuple[int, int], kernel: Forward | None = None
 ) -> Partial:
     """The result of `attend_densely`, for keys without a lineage. A `kernel` replaces only the forward pass."""
-    attended = _attend(queries, keys, pattern, tile_shape, kernel)
-    return Partial(shift=attended.log_total, total=jnp.ones_like(attended.log_total), weighted=attended.output)
+    return Partial.of(*_attend(queries, keys, pattern, tile_shape, kernel))

@@ -65,6 +65,11 @@ class Pattern(struct.PyTreeNode):
     dropout_key: PRNGKeyArray | None = None
     observing: bool = struct.field(pytree_node=False, default=False)
 
+    @property
+    def drops(self) -> bool:
+        """Whether dropout acts."""
+        return self.dropout_key is not None and self.dropout_rate > 0
+
 
 class Partial(struct.PyTreeNode):
     """Attention over some of the keys. With weights exp(logit - shift): their sum, and the values' sum under them."""
@@ -79,6 +84,15 @@ class Partial(struct.PyTreeNode):
         """Attention over no keys, for queries of this shape."""
         total = jnp.zeros((*shape[:-1], 1), jnp.float32)
         return cls(shift=total + LOWEST, total=total, weighted=jnp.zeros(shape, jnp.float32))
+
+    @classmethod
+    def of(
+        cls,
+        output: Float[Array, "batch kv_heads group target head_dim"],
+        log_total: Float[Array, "batch kv_heads group target 1"],
+    ) -> "Partial":
+        """The result whose `output` and `log_total` are these."""
+        return cls(shift=log_total, total=jnp.ones_like(log_total), weighted=output)
 
     def merge(self, other: "Partial") -> "Partial":
         """Attention over this result's keys and then the other's, under one softmax."""

@@ -11,12 +11,12 @@ _MOST_QUERIES = 1024
 
 def suits_kernel(queries: Queries, keys: Keys, pattern: Pattern) -> bool:
     """Whether `attend_in_kernel` can take these."""
-    drops = pattern.dropout_key is not None and pattern.dropout_rate > 0
     in_float32 = queries.vectors.dtype == keys.keys.dtype == keys.values.dtype == jnp.float32
-    return in_float32 and not drops and 0 < queries.length <= _MOST_QUERIES
+    return in_float32 and not pattern.drops and 0 < queries.length <= _MOST_QUERIES
 
 
-def _visible_cells(queries: Queries, keys: Keys, pattern: Pattern) -> Bool[Array, "batch target source"]:
+def visible_cells(queries: Queries, keys: Keys, pattern: Pattern) -> Bool[Array, "batch target source"]:
+    """Which cells each query reads, whichever form the keys' ancestry has."""
     visible = seen(queries, keys, pattern.mask)[:, 0]
     if keys.ancestors is None:
         return visible
@@ -34,7 +34,7 @@ def attend_in_kernel(queries: Queries, keys: Keys, pattern: Pattern) -> Partial:
         queries.vectors.transpose(0, 3, 1, 2, 4),
         keys.keys,
         keys.values,
-        _visible_cells(queries, keys, pattern),
+        visible_cells(queries, keys, pattern),
         None if pattern.bias is None else pattern.bias.lookup(queries.tokens, keys.tokens),
         shown=keys.tokens.position.shape[1] if pattern.observing else 0,
     )

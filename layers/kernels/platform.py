@@ -4,6 +4,9 @@ import dataclasses
 
 import jax
 
+_OLDEST_JAX_ON_HOPPER = (0, 11, 2)
+_OLDEST_JAX_TO_INTERPRET = (0, 12, 1)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Platform:
@@ -17,6 +20,9 @@ class Platform:
         float32_cache: Keep keys and values in float32, whatever the weights are.
         narrows_weights: Decode from 16-bit copies of the float32 matrices that lose nothing by it.
         interprets_kernels: Run Pallas kernels in the interpreter.
+        attention_kernel: The platform whose kernel attends over the cache unasked, if any.
+        far_from_host: A branch, or a loop whose count depends on data, waits for the host, and so does each call from
+            Python. Fixed counts and a few large calls are then faster, even though they do needless work.
     """
 
     lanes: int
@@ -26,6 +32,8 @@ class Platform:
     float32_cache: bool
     narrows_weights: bool
     interprets_kernels: bool
+    attention_kernel: str | None
+    far_from_host: bool
 
 
 def cpu() -> Platform:
@@ -41,6 +49,8 @@ def cpu() -> Platform:
         float32_cache=True,
         narrows_weights=True,
         interprets_kernels=True,
+        attention_kernel="cpu",
+        far_from_host=False,
     )
 
 
@@ -54,9 +64,38 @@ def accelerator() -> Platform:
         float32_cache=False,
         narrows_weights=False,
         interprets_kernels=False,
+        attention_kernel=None,
+        far_from_host=True,
     )
+
+
+def hopper() -> Platform:
+    """The choices for an H100 or an H200."""
+    return dataclasses.replace(accelerator(), attention_kernel="cuda")
+
+
+def _what_hopper_kernels_lack() -> str | None:
+    device = jax.devices()[0]
+    if getattr(device, "compute_capability", None) != "9.0":
+        return f"a Hopper GPU (H100, H200), got {device.device_kind}"
+    return _newer_jax_than_this(_OLDEST_JAX_ON_HOPPER)
+
+
+def _newer_jax_than_this(oldest: tuple[int, ...]) -> str | None:
+    return (
+        f"jax {'.'.join(map(str, oldest))} or later, got {jax.__version__}" if jax.__version_info__ < oldest else None
+    )
+
+
+def what_pallas_lacks() -> str | None:
+    """What the GPU kernel needs and does not have here, in words. None if it can run."""
+    if current().interprets_kernels:
+        return _newer_jax_than_this(_OLDEST_JAX_TO_INTERPRET)
+    return _what_hopper_kernels_lack()
 
 
 def current() -> Platform:
     """The choices for JAX's default back end. Asking starts that back end, so do not ask at import."""
-    return cpu() if jax.default_backend() == "cpu" else accelerator()
+    if jax.default_backend() == "cpu":
+        return cpu()
+    return accelerator() if _what_hopper_kernels_lack() else hopper()

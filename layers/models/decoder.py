@@ -16,6 +16,7 @@ from ..attention import observed
 from ..cache.source import SourceState, checked_biases
 from ..cache.states import DecoderStates, key_value_caches
 from ..checks import Unchecked, as_token_ids, concrete, row_lengths
+from ..kernels.precision import full_float32
 from ..protocol import LayerContext, StateSpec
 from ..tokens import Tokens
 from ..weights.matrix import Matrix, normal
@@ -83,6 +84,7 @@ class Decoder(Stack):
         features, _ = self.transform(token_ids, self.faults(token_ids, tokens), context)
         return self.to_logits(features, tokens.real)
 
+    @full_float32()
     def init_states(
         self,
         batch_size: int,
@@ -122,6 +124,7 @@ class Decoder(Stack):
             source=None if cross is None else cross.source,
         )
 
+    @full_float32()
     def extend_step(
         self,
         states: DecoderStates,
@@ -138,6 +141,7 @@ class Decoder(Stack):
         feed = checked_feed(self, states, token_ids, lengths, cross_attention_logit_biases)
         return _extend_step(self, states, feed)
 
+    @full_float32()
     def observe_step(
         self,
         states: DecoderStates,
@@ -153,6 +157,7 @@ class Decoder(Stack):
         layers, attention = observed.collect(states.layers)
         return states.replace(layers=layers), logits, attention
 
+    @full_float32()
     def prefill_states(
         self,
         token_ids: Int[ArrayLike, "batch length"] | Unchecked,

@@ -12,6 +12,7 @@ from ...configs.models import DecoderConfig, EncoderConfig, EncoderDecoderConfig
 from ..cache.states import DecoderStates
 from ..checks import Unchecked
 from ..configured import Configured
+from ..kernels.precision import full_float32
 from ..weights.int8 import quantize
 from .decoder import Decoder
 from .encoder import Encoder
@@ -56,6 +57,7 @@ class EncoderDecoder(Configured):
             **options,
         )
 
+    @full_float32()
     def prefill_states(
         self,
         token_ids: Int[ArrayLike, "batch length"] | Unchecked,

@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,14 +11,19 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from ...decoding.hypotheses import EMPTY, Hypotheses
+from ...decoding.loop import stride_of
 from ...decoding.plan import Plan
 from ...decoding.state import SearchState
 from ...layers.kernels import platform
+from ...layers.sharding import bytes_per_device
 from . import programs
 from .devices import Replica
 from .prefill import Staged
 from .requests import Request
 from .shapes import Shape
+
+# Where a return to Python costs several steps, a lane goes on until one in so many of its slots can be filled again.
+_REFILLS_FOR_A_LANE = 4
 
 
 class Ticket(NamedTuple):
@@ -51,9 +58,14 @@ class Lane:
     """Decodes `first`, and whatever is admitted to its free slots.
 
     Only `advance` may run on another thread. All compiling is done on the caller's, where JAX's context managers hold.
+
+    Args:
+        stepwise: It returns after each step, for a caller who follows the tokens.
     """
 
-    def __init__(self, replica: Replica, plan: Plan, shape: Shape, slots: int, first: Ready) -> None:
+    def __init__(self, replica: Replica, plan: Plan, shape: Shape, slots: int, first: Ready, stepwise: bool) -> None:
+        self._stepwise = stepwise
+        self._stride = 1 if stepwise else stride_of(plan)
         self._replica = replica
         self._mesh = replica.mesh
         placed = jax.device_put(plan, replica.mesh and NamedSharding(replica.mesh, PartitionSpec()))
@@ -65,15 +77,18 @@ class Lane:
     def _adopt(self, shape: Shape, slots: int, state: SearchState) -> None:
         self.shape = shape
         self.slots = slots
-        self.size = sum(leaf.nbytes for leaf in jax.tree.leaves(state))
+        self.size = bytes_per_device(state, None)
         self.is_outgrown = False
         self._state = state
         self._steps_at_once = _steps_at_once(self._replica, slots * self._plan.strategy.num_rows)
-        self._advance = programs.advance.compiled(*self._arguments(1), mesh=self._mesh)
+        self._advance = programs.advance.compiled(*self._arguments(), mesh=self._mesh, stride=self._stride)
 
-    def _arguments(self, steps: int) -> tuple[Any, ...]:
+    def _arguments(self) -> tuple[Any, ...]:
         is_busy = np.array([slot in self._tickets for slot in range(self.slots)])
-        return self._plan, self._replica.model, self._state, is_busy, np.int32(steps)
+        most_steps = 1 if self._stepwise else self._steps_at_once
+        most_done = self.slots // _REFILLS_FOR_A_LANE if platform.current().far_from_host else 1
+        most_done = max(1, min(most_done, self.busy))
+        return self._plan, self._replica.model, self._state, is_busy, np.int32(most_steps), np.int32(most_done)
 
     @property
     def busy(self) -> int:
@@ -81,41 +96,48 @@ class Lane:
         return len(self._tickets)
 
     @property
-    def has_free_slot(self) -> bool:
-        return self.busy < self.slots
-
-    @property
     def oldest(self) -> float:
         """The lowest number among its tickets."""
         return min((ticket.number for ticket in self._tickets.values()), default=math.inf)
 
-    def admit(self, ready: Ready) -> None:
-        """Starts a search in a free slot."""
-        slot = next(slot for slot in range(self.slots) if slot not in self._tickets)
-        self._state = programs.refill(self._plan, self._state, np.int32(slot), ready.staged, ready.row, mesh=self._mesh)
-        self._tickets[slot] = ready.ticket
+    def admit(self, readies: Sequence[Ready]) -> None:
+        """Starts searches in free slots. They must have been staged together."""
+        free = [slot for slot in range(self.slots) if slot not in self._tickets][: len(readies)]
+        staged = readies[0].staged
+        together = len(staged.lengths) if platform.current().far_from_host else 1
+        spare = (0, -len(readies) % together)
+        slots = np.pad(np.array(free, np.int32), spare, constant_values=self.slots).reshape(-1, together)
+        rows = np.pad(np.array([ready.row for ready in readies]), spare).reshape(-1, together)
+        for some_slots, some_rows in zip(slots, rows, strict=True):
+            self._state = programs.refill(self._plan, self._state, some_slots, staged, some_rows, mesh=self._mesh)
+        self._tickets |= {slot: ready.ticket for slot, ready in zip(free, readies, strict=True)}
 
-    def advance(self, once: bool = False) -> None:
-        """Steps for a moment, or only `once`, or until a search is done or needs more room."""
-        self._state = self._advance(*self._arguments(1 if once else self._steps_at_once))
+    def advance(self) -> None:
+        """Steps for a moment, or until enough searches are done, or one needs more room."""
+        self._state = self._advance(*self._arguments())
         self._state.done.block_until_ready()
 
     def collect(self) -> list[Answer]:
         """Frees the slots whose searches are done, and gives their answers."""
-        done = np.array(self._state.done)
+        done, step, limit = jax.device_get((self._state.done, self._state.step, self._state.limit))
         finished = [slot for slot in self._tickets if done[slot]]
-        progress = self._state.replace(step=np.array(self._state.step), limit=np.array(self._state.limit))
-        self.is_outgrown = bool((programs.is_outgrown(self._plan, progress) & ~done).any())
+        progress = self._state.replace(step=step, limit=limit)
+        self.is_outgrown = bool((programs.is_outgrown(self._plan, progress, self._stride) & ~done).any())
         pairs = zip(finished, self._results(finished), strict=True)
         return [Answer(self._tickets.pop(slot).request, found) for slot, found in pairs]
 
     def _results(self, slots: list[int]) -> list[Hypotheses]:
-        """Each slot is cut out on the host, so that lanes of any size share a program."""
         if not slots:
             return []
-        record = jax.device_get(self._state.replace(cache=None, processor_state=None, history=None))
-        plan = jax.device_get(self._plan)
-        return jax.device_get([programs.results(plan, programs.rows_of(record, np.array([slot]))) for slot in slots])
+        record = self._state.replace(cache=None, processor_state=None, history=None)
+        if platform.current().far_from_host:
+            found = jax.device_get(programs.results(self._plan, record))
+            # Copies, or one answer would keep all the slots' arrays alive.
+            return [jax.tree.map(lambda leaf, slot=slot: leaf[slot].copy(), found) for slot in slots]
+        # Each slot is cut out on the host, so that lanes of any size share a program.
+        plan, record = jax.device_get((self._plan, record))
+        each = jax.device_get([programs.results(plan, programs.rows_of(record, np.array([slot]))) for slot in slots])
+        return jax.tree.map(operator.itemgetter(0), each)
 
     def outline(self, shape: Shape, slots: int) -> SearchState:
         """The shapes of the state that `resize` would make."""

@@ -55,9 +55,11 @@ class Scheduler:
 
     Args:
         most_slots: The caller's limit for a lane.
+        stepwise: As for `Lane`.
     """
 
-    def __init__(self, prefiller: Prefiller, plan: Plan, most_slots: int | None) -> None:
+    def __init__(self, prefiller: Prefiller, plan: Plan, most_slots: int | None, stepwise: bool = False) -> None:
+        self._stepwise = stepwise
         self._prefiller = prefiller
         self._replica = prefiller.replica
         self._plan = plan
@@ -90,8 +92,8 @@ class Scheduler:
         if lane.is_outgrown:
             self._grow(lane)
         for queue in self._queues.values():
-            while lane in queue.lanes and queue and lane.has_free_slot:
-                lane.admit(self._take(queue))
+            while lane in queue.lanes and queue and lane.busy < lane.slots:
+                lane.admit(self._take(queue, lane.slots - lane.busy))
         self.largest_lane_bytes = max(self.largest_lane_bytes, lane.size)
         return lane
 
@@ -152,19 +154,21 @@ class Scheduler:
 
     def _open(self, queue: _Queue) -> Lane:
         queue.sizes = queue.sizes or self._sizes(queue)
-        lane = Lane(self._replica, self._plan, queue.shape, queue.sizes.slots, self._take(queue))
+        [first] = self._take(queue, 1)
+        lane = Lane(self._replica, self._plan, queue.shape, queue.sizes.slots, first, self._stepwise)
         queue.lanes.append(lane)
         self._lanes.append(lane)
         return lane
 
-    def _take(self, queue: _Queue) -> Ready:
+    def _take(self, queue: _Queue, most: int) -> list[Ready]:
+        """The next requests in line, as far as they were staged together."""
         assert queue.sizes is not None
         if not queue.ready:
             rows = queue.sizes.staged
             tickets = [queue.waiting.popleft() for _ in range(min(rows, len(queue.waiting)))]
             staged = self._prefiller.stage(queue.shape, rows, [ticket.request for ticket in tickets])
             queue.ready.extend(Ready(ticket, staged, np.int32(row)) for row, ticket in enumerate(tickets))
-        return queue.ready.popleft()
+        return [queue.ready.popleft() for _ in range(min(most, len(queue.ready)))]
 
     def _grow(self, lane: Lane) -> None:
         """Gives a lane more steps. Searches that no longer fit in memory start again later, with room for as many."""

@@ -17,7 +17,7 @@ class TextStream(Iterator[str]):
 
     def __init__(self, pipeline: Pipeline, model: Any, job: Job) -> None:
         replica = replicas(as_model(model), pipeline.mesh)[0]
-        self._scheduler = Scheduler(Prefiller(replica, pipeline.kept), job.plan, most_slots=1)
+        self._scheduler = Scheduler(Prefiller(replica, pipeline.kept), job.plan, most_slots=1, stepwise=True)
         self._scheduler.submit(job.requests)
         # Prefilling now refuses at once what does not fit in memory.
         self._scheduler.next_lane([])
@@ -31,7 +31,7 @@ class TextStream(Iterator[str]):
     def _text_after_a_step(self) -> str:
         lane = self._scheduler.next_lane([])
         assert lane is not None
-        lane.advance(once=True)
+        lane.advance()
         if answers := lane.collect():
             self.results = results_of(answers[0], self._pipeline.text)
             return self.results[0].text or ""

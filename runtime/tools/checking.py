@@ -12,6 +12,7 @@ from jaxtyping import Float, Int
 from ...decoding import cache as caches
 from ...decoding.model import Capacity, Source
 from ...decoding.partition import map_arrays
+from ...layers.kernels.precision import full_float32
 from ...layers.models.whole import EncoderDecoder
 from ..engine.devices import without_dropout
 from ..models.step_model import StepModel
@@ -155,6 +156,7 @@ def _token_ids(decoder: Any, given: Any, vocab_size: int | None, batch: int) -> 
     return ids
 
 
+@full_float32()
 def check_decoder(
     decoder: Any,
     token_ids: Any = None,

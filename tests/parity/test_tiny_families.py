@@ -51,7 +51,7 @@ LLAMA3 = {
 WINDOWS = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
 CASES = {
     "t5": ("t5", T5 | {"relative_attention_max_distance": 20, "num_decoder_layers": 1}),
-    "t5-1.1": ("t5", T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
+    "t5-1.1": ("t5", T5 | {"d_kv": 64, "feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
     "bart": ("bart", BART),
     "bart-scaled": ("bart", BART | {"scale_embedding": True, "activation_function": "relu"}),
     "gpt2": ("gpt2", GPT2),
@@ -70,7 +70,7 @@ CASES = {
     "mistral": ("mistral", LLAMA | {"sliding_window": 5, "head_dim": 6}),
     "mistral-full": ("mistral", LLAMA | {"sliding_window": None}),
     "qwen2": ("qwen2", LLAMA | WINDOWS),
-    "qwen3": ("qwen3", LLAMA | {"head_dim": 16, "rms_norm_eps": 0.01, "tie_word_embeddings": True}),
+    "qwen3": ("qwen3", LLAMA | {"head_dim": 64, "rms_norm_eps": 0.01, "tie_word_embeddings": True}),
 }
 
 

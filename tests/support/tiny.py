@@ -46,6 +46,7 @@ def ids(*shape, seed=0):
 
 
 @jax.jit
+@jax.default_matmul_precision("float32")
 def full_pass(module, *arguments, **options):
     return module(*arguments, **options)
 

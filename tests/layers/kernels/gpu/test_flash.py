@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from hopper import either_way, recent_jax
 
 from decodax.configs import masks
 from decodax.configs.layers import AttentionConfig, BlockConfig
@@ -17,23 +18,12 @@ from decodax.layers.attention.backends import attend
 from decodax.layers.attention.biases import DenseBias
 from decodax.layers.attention.dense import LOWEST, Keys, Pattern, Queries, attend_densely
 from decodax.layers.kernels import platform
-from decodax.layers.kernels.gpu import flash
+from decodax.layers.kernels.gpu import attention, flash
 from decodax.layers.models.decoder import Decoder
 from decodax.layers.tokens import Tokens
 
-DEVICE = jax.devices()[0]
-ON_CPU, ON_HOPPER = DEVICE.platform == "cpu", getattr(DEVICE, "compute_capability", None) == "9.0"
-# The relative error of one weight as it enters the second product. tf32 truncates to 10 bits.
-ROUNDING = {"bfloat16": 2**-8, "float16": 2**-11, "float32": 0 if ON_CPU else 2**-10}
-
-recent_jax = pytest.mark.skipif(jax.__version_info__ < flash.OLDEST_JAX, reason="this JAX is too old for the kernel")
-INTERPRETED = [recent_jax, pytest.mark.skipif(not ON_CPU, reason="the interpreter runs on the CPU")]
-COMPILED = [recent_jax, pytest.mark.gpu, pytest.mark.skipif(not ON_HOPPER, reason="needs an NVIDIA Hopper GPU")]
-
-
-@pytest.fixture(params=[pytest.param("interpreted", marks=INTERPRETED), pytest.param("compiled", marks=COMPILED)])
-def either_way():
-    """Lists a test once for each way to run the kernel. The device decides which one is skipped."""
+# The relative error of one weight as it enters the second product.
+ROUNDING = {"bfloat16": 2**-8, "float16": 2**-11, "float32": 0}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,9 +44,8 @@ class Case:
         (batch, target), source = rows.position.shape, columns.position.shape[1]
 
         def normal(*shape, scale=1.0):
-            # tf32 holds a float16 exactly, so only the weights are ever rounded.
             sample = scale * rng.normal(size=(batch, self.kv_heads, *shape, self.head_dim))
-            return jnp.asarray(sample.astype(np.float16).astype(jnp.dtype(self.dtype)))
+            return jnp.asarray(sample.astype(jnp.dtype(self.dtype)))
 
         queries = Queries(normal(self.group, target, scale=2 * self.head_dim**-0.5), rows)
         return queries, Keys(normal(source), normal(source), columns), Pattern(self.mask)
@@ -131,7 +120,8 @@ def numpy_attention(queries, keys, sees):
 
 
 @each_case
-def test_the_kernel_equals_numpy_and_dense_attention(case, either_way):
+@either_way
+def test_the_kernel_equals_numpy_and_dense_attention(case):
     queries, keys, pattern = case.inputs()
     output, log_total = jax.device_get(jax.jit(flash.flash_forward)(queries, keys, pattern))
     expected, expected_log_total, magnitude = numpy_attention(queries, keys, case.sees)
@@ -144,7 +134,8 @@ def test_the_kernel_equals_numpy_and_dense_attention(case, either_way):
     np.testing.assert_array_less(abs(output - np.asarray(dense)), 2 * error)
 
 
-def test_key_tiles_out_of_reach_are_never_read(either_way):
+@either_way
+def test_key_tiles_out_of_reach_are_never_read():
     window = Case(
         masks.SlidingWindow(size=30),
         lambda q, k: (k <= q) & (q - k < 30),
@@ -159,7 +150,8 @@ def test_key_tiles_out_of_reach_are_never_read(either_way):
     np.testing.assert_array_less(abs(np.asarray(output) - expected), ROUNDING["bfloat16"] * magnitude + 1e-5)
 
 
-def test_logits_beyond_the_range_of_exp_give_a_softmax(either_way):
+@either_way
+def test_logits_beyond_the_range_of_exp_give_a_softmax():
     tokens, shape = Tokens.of(1, 128), (1, 1, 128, 64)
     # Every logit is 64 * 4 * 4 = 1024, so query i averages the values 0 to i.
     fours, values = jnp.full(shape, 4, jnp.bfloat16), jax.lax.broadcasted_iota(jnp.bfloat16, shape, 2)
@@ -170,11 +162,12 @@ def test_logits_beyond_the_range_of_exp_give_a_softmax(either_way):
 
 
 def assert_close_in_float32(actual, expected):
-    """To a fraction of the largest value: sums of a few float32 roundings, or of a few tf32 ones on the GPU."""
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=(1e-5 if ON_CPU else 1e-2) * float(abs(expected).max()))
+    """To a fraction of the largest value: sums of a few float32 roundings."""
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-5 * float(abs(expected).max()))
 
 
-def test_gradients_through_the_kernel_equal_dense_attentions(either_way):
+@either_way
+def test_gradients_through_the_kernel_equal_dense_attentions():
     queries, keys, pattern = Case(masks.Causal(), causal, packed, dtype="float32", head_dim=16).inputs()
 
     def loss(backend, vectors, key_vectors, values):
@@ -186,7 +179,8 @@ def test_gradients_through_the_kernel_equal_dense_attentions(either_way):
     jax.tree.map(assert_close_in_float32, found, expected)
 
 
-def test_a_decoder_gives_the_same_logits_through_the_kernel(either_way):
+@either_way
+def test_a_decoder_gives_the_same_logits_through_the_kernel():
     def decoder(backend):
         block = BlockConfig(attention=AttentionConfig(num_kv_heads=1, backend=backend))
         return Decoder(DecoderConfig(vocab_size=11, dim=32, num_layers=1, num_heads=2, block=block), rngs=nnx.Rngs(0))
@@ -202,7 +196,8 @@ def test_a_decoder_gives_the_same_logits_through_the_kernel(either_way):
 @each_case
 def test_the_kernel_lowers_for_cuda(case, monkeypatch):
     """Lowering checks every layout, which the interpreter ignores."""
-    monkeypatch.setattr(flash, "_interpreter", lambda: None)
+    monkeypatch.setattr(attention, "_interpreter", lambda: None)
+    monkeypatch.setattr(platform, "what_pallas_lacks", lambda: None)
     # A new function object, so that no cached trace holds the interpreter.
     traced = jax.jit(functools.partial(flash.flash_forward)).trace(*case.inputs())
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
@@ -224,7 +219,8 @@ def test_active_dropout_is_refused():
         attend(queries, [keys], pattern.replace(dropout_rate=0.1, dropout_key=jax.random.key(0)), "pallas")
 
 
-def test_dropout_without_a_key_or_a_rate_is_accepted(either_way):
+@either_way
+def test_dropout_without_a_key_or_a_rate_is_accepted():
     queries, keys, pattern = plain_inputs()
     for idle in (pattern.replace(dropout_rate=0.1), pattern.replace(dropout_key=jax.random.key(0))):
         assert jax.eval_shape(flash.flash_forward, queries, keys, idle)[0].shape == queries.vectors.shape

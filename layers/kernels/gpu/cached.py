@@ -1,0 +1,77 @@
+"""Attention over a part of the cache, in place. It reads the filled tiles once for all the beams and grouped heads.
+
+The mask, the lineage and the bias are written out by their own definitions, as one table that all the layers share.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from ...attention.dense import Keys, Partial, Pattern, Queries
+from ...attention.sparse import visible_cells
+from .attention import WIDEST_HEAD, KeyTiles, Operands, attend_tiles
+from .products import TILE
+
+_LARGEST_TABLE = 2**27
+# With fewer warpgroups than this, a GPU has idle cores, so several share each query's keys.
+_ENOUGH_WARPGROUPS = 256
+_MOST_SHARES = 8
+
+
+def suits_kernel(queries: Queries, keys: Keys, pattern: Pattern) -> bool:
+    """Whether `attend_in_kernel` can take these. It pads no keys, since that would copy the cache."""
+    batch, kv_heads, group, target, head_dim = queries.vectors.shape
+    dtype = queries.vectors.dtype
+    fits = dtype == keys.keys.dtype == keys.values.dtype and head_dim <= WIDEST_HEAD.get(dtype.name, 0)
+    in_whole_tiles = head_dim % TILE == 0 and keys.length % TILE == 0
+    table = batch * (1 if pattern.bias is None else kv_heads) * group * target * keys.length
+    return fits and in_whole_tiles and 0 < table <= _LARGEST_TABLE and not (pattern.drops or pattern.observing)
+
+
+def _with_rows(array: Array, multiple: int, fill: float = 0) -> Array:
+    """The array with its last axis but one padded to a multiple."""
+    padding = [(0, 0)] * array.ndim
+    padding[-2] = (0, -array.shape[-2] % multiple)
+    return jnp.pad(array, padding, constant_values=fill)
+
+
+def _bias(queries: Queries, keys: Keys, pattern: Pattern) -> Float[Array, "#batch #kv_heads #group #target #cells"]:
+    if pattern.bias is None:
+        return jnp.zeros((1, 1, 1, 1, 1), jnp.float32)
+    bias = pattern.bias.values(queries.tokens, keys.tokens).astype(jnp.float32)
+    # Wide beams have one token for each step's run of cells.
+    bias = jnp.repeat(bias, keys.length // bias.shape[3], axis=3)
+    heads = (1, 1) if bias.shape[1] == 1 else queries.vectors.shape[1:3]
+    return bias.reshape(len(bias), *heads, *bias.shape[2:])
+
+
+def _operands(queries: Queries, keys: Keys, pattern: Pattern) -> Operands:
+    batch, _, group, target, _ = queries.vectors.shape
+    visible = visible_cells(queries, keys, pattern)[:, None]
+    visible = jnp.broadcast_to(visible, (batch, group, target, keys.length))
+    addend = jnp.where(visible[:, None], _bias(queries, keys, pattern), -jnp.inf)
+    by_tile = _with_rows(jax.lax.collapse(visible, 1, 3), TILE).reshape(batch, -1, TILE, keys.length // TILE, TILE)
+    return Operands(
+        queries=_with_rows(jax.lax.collapse(queries.vectors, 2, 4), TILE),
+        keys=keys.keys,
+        values=keys.values,
+        key_tiles=KeyTiles.spanning(by_tile.any(axis=(2, 4))),
+        addend=_with_rows(jax.lax.collapse(addend, 2, 4), 8 if group * target < TILE else TILE, -jnp.inf),
+    )
+
+
+def attend_in_kernel(queries: Queries, keys: Keys, pattern: Pattern) -> Partial:
+    """The result of `attend_densely` or `attend_by_index`."""
+    operands = _operands(queries, keys, pattern)
+    batch, kv_heads, group, target, _ = queries.vectors.shape
+    warpgroups = kv_heads * operands.key_tiles.first.size
+    shares = max(1, min(_ENOUGH_WARPGROUPS // warpgroups, keys.length // (2 * TILE), _MOST_SHARES))
+    outputs, log_totals = attend_tiles(operands, shares=shares)
+
+    def unpadded(array: Array) -> Array:
+        return array[:, :, : group * target].reshape(batch, kv_heads, group, target, -1)
+
+    partials = [Partial.of(unpadded(outputs[share]), unpadded(log_totals[share])) for share in range(shares)]
+    return functools.reduce(Partial.merge, partials)

@@ -1,0 +1,102 @@
+"""An accelerator's code paths give the CPU's tokens. On a GPU they run as they are, and otherwise on the CPU."""
+
+import contextlib
+
+import drawing
+import jax
+import numpy as np
+import pytest
+import tiny
+
+import decodax
+from decodax.layers.kernels import platform
+
+pytestmark = pytest.mark.gpu
+
+INPUTS = [tiny.ids(2 + index % 9, seed=index).tolist() for index in range(21)]
+WIDE_HEADS = {"dim": 32, "num_heads": 2, "block.attention.head_dim": 64, "block.attention.num_kv_heads": 1}
+DECODER = tiny.DECODER.override(WIDE_HEADS)
+SEQ2SEQ = tiny.SEQ2SEQ.override(
+    {f"{stack}.{path}": value for stack in ("encoder", "decoder") for path, value in WIDE_HEADS.items()}
+    | {"decoder.block.cross_attention.head_dim": 64}
+)
+SAMPLING = {"do_sample": True, "seed": 3, "num_return_sequences": 3, "max_new_tokens": 11}
+CASES = {
+    "beams that grow, in slots that are refilled": (SEQ2SEQ, {"num_beams": 4, "max_new_tokens": 140, "slots": 8}),
+    "wide beams": (DECODER, {"num_beams": 32, "max_new_tokens": 18, "num_return_sequences": 2}),
+    "filters and penalties": (DECODER, SAMPLING | {"top_k": 25, "top_p": 0.1, "repetition_penalty": 1.3}),
+    "phrases": (DECODER, {"num_beams": 3, "max_new_tokens": 9, "constraint": decodax.Phrases(["w5 w6"])}),
+    "prompt lookup": (DECODER, {"max_new_tokens": 30, "prompt_lookup_num_tokens": 3}),
+}
+
+
+@contextlib.contextmanager
+def choices_of(chosen):
+    """Traced programs have the choices built in, so they are forgotten before and after."""
+    with pytest.MonkeyPatch.context() as patch:
+        jax.clear_caches()
+        patch.setattr(platform, "current", chosen)
+        yield
+        jax.clear_caches()
+
+
+def on_accelerator():
+    return choices_of(platform.accelerator if jax.default_backend() == "cpu" else platform.current)
+
+
+@contextlib.contextmanager
+def on_cpu():
+    with choices_of(platform.cpu), jax.default_device(jax.devices("cpu")[0]), decodax.plain_jax():
+        yield
+
+
+def generator(config):
+    weights = jax.device_put(jax.device_get(tiny.model(config)))
+    return decodax.Generator(weights, tiny.tokenizer(), defaults={"eos_token_id": 1})
+
+
+def assert_same_results(found, expected):
+    assert [[one.tokens for one in each] for each in found] == [[one.tokens for one in each] for each in expected]
+    # TF32 would be off by about 1e-3.
+    np.testing.assert_allclose(
+        *(np.concatenate([one.token_log_probs for each in results for one in each]) for results in (found, expected)),
+        atol=2e-5,
+    )
+
+
+@pytest.mark.parametrize(("config", "options"), CASES.values(), ids=CASES)
+def test_generating_gives_the_cpus_tokens(config, options):
+    with on_cpu():
+        expected = generator(config).generate(INPUTS, **options)
+    with on_accelerator():
+        assert_same_results(generator(config).generate(INPUTS, **options), expected)
+
+
+def test_scoring_and_streaming_give_the_cpus_results():
+    def run():
+        made = generator(DECODER)
+        return made.score(INPUTS[:3], INPUTS[3:6]), list(made.stream(INPUTS[0], **tiny.forcing([5, 6, 7])))
+
+    with on_cpu():
+        expected, expected_pieces = run()
+    with on_accelerator():
+        found, pieces = run()
+    assert_same_results(found, expected)
+    assert pieces == expected_pieces == [" w5", " w6", " w7"]
+
+
+def test_a_search_whose_limit_falls_between_two_checks_stops_at_it():
+    model = tiny.model(DECODER)
+    prefixes = [[5, 6], [7, 8, 9]]
+    with on_accelerator():
+        found = tiny.search(model, prefixes, decodax.BeamSearch(num_beams=3, max_new_tokens=5), max_sequence_length=7)
+    assert found.lengths.tolist() == [[5], [5]]
+    tiny.assert_rescored(found, prefixes, lambda ids: tiny.full_pass(model, ids))
+
+
+def test_fixed_count_filters_keep_the_right_tokens_among_ties():
+    logits = np.repeat(np.log([1.0, 3.0, 1.0]), [100, 3, 197])
+    with on_accelerator():
+        found = drawing.counts(logits, top_p=0.04)
+    # The mass is 306, of which 4% is 12.24: three tokens of 3, and the last four of 1.
+    assert np.flatnonzero(found).tolist() == [100, 101, 102, 296, 297, 298, 299]
