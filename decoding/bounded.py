@@ -1,9 +1,9 @@
 """`jax.jit` that forgets. Each program holds hundreds of memory mappings, and a process with too many crashes."""
 
 import collections
+import dataclasses
 import functools
 import threading
-import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -31,6 +31,33 @@ def kept(key: Hashable, make: Callable[[], Any]) -> Any:
         return found
 
 
+@jax.tree_util.register_static
+class _Token:
+    """Equal only to itself."""
+
+
+@jax.jit
+def _context() -> _Token:
+    """The same token while JAX would reuse a trace: under the same settings, and until it clears its caches."""
+    return _Token()
+
+
+@dataclasses.dataclass
+class _Program:
+    """A jitted function, and the answers that JAX takes milliseconds to look up for a model's many arrays."""
+
+    jitted: Any
+    was_called: bool = False
+    latest: dict[str, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
+
+    def remembered(self, question: str, arguments: Any, answer: Callable[[], Any]) -> Any:
+        key = _context(), [getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(arguments)]
+        latest = self.latest.get(question)
+        if latest is None or latest[0] != key:
+            latest = self.latest[question] = key, answer()
+        return latest[1]
+
+
 class BoundedJit:
     """A function that is jitted apart for each shape of its arguments. Its keyword arguments are static.
 
@@ -40,39 +67,43 @@ class BoundedJit:
     def __init__(self, function: Callable[..., Any], **jit_options: Any) -> None:
         self._function = function
         self._jit_options = jit_options
-        self._called: weakref.WeakSet[Any] = weakref.WeakSet()
 
-    def jitted_for(self, *arguments: Any, **static: Hashable) -> Any:
-        """The jitted function of the positional arguments, to call, lower or trace with arguments like these."""
+    def _program_for(self, *arguments: Any, **static: Hashable) -> _Program:
         leaves, structure = jax.tree.flatten(arguments)
-        shapes = tuple((getattr(leaf, "shape", ()), getattr(leaf, "dtype", type(leaf))) for leaf in leaves)
+        shapes = tuple([(getattr(leaf, "shape", ()), getattr(leaf, "dtype", type(leaf))) for leaf in leaves])
 
-        def make() -> Any:
+        def make() -> _Program:
             def program(*arguments: Any) -> Any:
                 with full_float32():
                     return self._function(*arguments, **static)
 
             program.__name__ = self._function.__name__
-            return jax.jit(program, **self._jit_options)
+            return _Program(jax.jit(program, **self._jit_options))
 
         return kept((self, structure, shapes, *sorted(static.items())), make)
 
     def __call__(self, *arguments: Any, **static: Hashable) -> Any:
-        jitted = self.jitted_for(*arguments, **static)
-        if jitted in self._called:
-            return jitted(*arguments)
-        self._called.add(jitted)
+        program = self._program_for(*arguments, **static)
+        if program.was_called:
+            return program.jitted(*arguments)
+        program.was_called = True
         with while_compiling():
-            return jitted(*arguments)
+            return program.jitted(*arguments)
 
     def eval_shape(self, *arguments: Any, **static: Hashable) -> Any:
         """The shapes of the result. A call with such arguments reuses the trace."""
-        return self.jitted_for(*arguments, **static).eval_shape(*arguments)
+        program = self._program_for(*arguments, **static)
+        return program.remembered("shapes", arguments, lambda: program.jitted.eval_shape(*arguments))
 
     def compiled(self, *arguments: Any, **static: Hashable) -> Any:
         """The program for such arguments, which any thread can run without compiling."""
-        with while_compiling():
-            return self.jitted_for(*arguments, **static).lower(*arguments).compile()
+        program = self._program_for(*arguments, **static)
+
+        def compile_it() -> Any:
+            with while_compiling():
+                return program.jitted.lower(*arguments).compile()
+
+        return program.remembered("compiled", arguments, compile_it)
 
 
 def bounded_jit(**jit_options: Any) -> Callable[[Callable[..., Any]], BoundedJit]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jaxtyping import Array, Float
 
 from ..configs.layers import FeedForwardConfig
@@ -21,6 +22,14 @@ _ACTIVATIONS = {
 }
 
 
+class GatesApart(nnx.Module):
+    """Stands in for `gate_up` on a mesh, where a device must hold the gates and the values of the same features."""
+
+    def __init__(self, gate: Linear, up: Linear) -> None:
+        self.gate = gate
+        self.up = up
+
+
 class FeedForward(Configured):
     """Two projections around an activation. When gated, `gate_up` replaces `up`: it gives gates, then values."""
 
@@ -29,7 +38,7 @@ class FeedForward(Configured):
         hidden = config.hidden_dim or 4 * site.dim
         init = {"bias": config.bias, "rngs": site.rngs, "dtype": site.dtype}
         if config.gated:
-            self.gate_up = Linear(site.dim, 2 * hidden, **init)
+            self.gate_up: Linear | GatesApart = Linear(site.dim, 2 * hidden, **init)
         else:
             self.up = Linear(site.dim, hidden, **init)
         self.down = Linear(hidden, site.dim, **init)
@@ -39,11 +48,13 @@ class FeedForward(Configured):
     ) -> tuple[Float[Array, "batch length dim"], Any]:
         activation = _ACTIVATIONS[self.config.activation]
         real = context.tokens.real
-        if self.config.gated:
+        if not self.config.gated:
+            hidden = activation(self.up(x, real))
+        elif isinstance(self.gate_up, GatesApart):
+            hidden = activation(self.gate_up.gate(x, real)) * self.gate_up.up(x, real)
+        else:
             gate, value = jnp.split(self.gate_up(x, real), 2, axis=-1)
             hidden = activation(gate) * value
-        else:
-            hidden = activation(self.up(x, real))
         return self.down(dropout(hidden, self.config.dropout, context.dropout_key), real), state
 
 

@@ -1,15 +1,17 @@
-"""Where weights and cached keys lie on a mesh: heads and hidden features are split over the axis named "model"."""
+"""Where weights and cached keys lie on a mesh: heads, features and vocabulary are split over its axis "model"."""
 
 import functools
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from .attention.layer import Attention
 from .cache.keys import Stored
-from .feed_forward import FeedForward
+from .feed_forward import FeedForward, GatesApart
+from .models.stack import Stack
 
 MODEL_AXIS = "model"
 _Tree = TypeVar("_Tree")
@@ -32,11 +34,14 @@ def _axes_to_split(layer: Any, mesh: Mesh) -> dict[int, int]:
 
     The first projections are split by output and the last by input, so a layer needs one sum across devices.
     """
+    if isinstance(layer, Stack):
+        return {id(table): 0 for table in (layer.embedding, getattr(layer, "head", None)) if table is not None}
     if isinstance(layer, Attention) and _divides(mesh, layer.kv_heads):
         first = [layer.query, layer.key_value] if layer.cross else [layer.qkv]
         last = layer.output
     elif isinstance(layer, FeedForward):
-        first = [layer.gate_up if layer.config.gated else layer.up]
+        fused = layer.gate_up if layer.config.gated else layer.up
+        first = [fused.gate, fused.up] if isinstance(fused, GatesApart) else [fused]
         last = layer.down
     else:
         return {}
@@ -60,6 +65,50 @@ def weight_shardings(model: nnx.Module, mesh: Mesh) -> list[tuple[nnx.Variable, 
             place = functools.partial(_placed, mesh, axes.get(id(node)))
             shardings.append((node, jax.tree.map(place, node.get_value())))
     return shardings
+
+
+def _gated_layers(model: nnx.Module) -> list[FeedForward]:
+    return [node for _, node in nnx.iter_graph(model) if isinstance(node, FeedForward) and node.config.gated]
+
+
+def _is_cut_by_output(array: Any) -> bool:
+    spec = getattr(getattr(array, "sharding", None), "spec", ())
+    return tuple(spec)[:1] == (MODEL_AXIS,) and array.sharding.mesh.shape[MODEL_AXIS] > 1
+
+
+def _whole(array: Any) -> Any:
+    return jax.device_put(array, NamedSharding(array.sharding.mesh, PartitionSpec()))
+
+
+def _half(index: int, array: Any) -> Any:
+    half = jnp.split(_whole(array), 2)[index]
+    return jax.device_put(half, _placed(array.sharding.mesh, 0, half))
+
+
+def _joined(first: Any, second: Any) -> Any:
+    both = jnp.concat([_whole(first), _whole(second)])
+    return jax.device_put(both, _placed(first.sharding.mesh, 0, both))
+
+
+def set_gates_apart(model: nnx.Module) -> None:
+    """For decoding, halves each `gate_up` that a mesh has cut, which leaves gates and values on different devices."""
+    for layer in _gated_layers(model):
+        if not isinstance(layer.gate_up, GatesApart) and all(map(_is_cut_by_output, jax.tree.leaves(layer.gate_up))):
+            halves = [jax.tree.map(functools.partial(_half, index), layer.gate_up) for index in range(2)]
+            layer.gate_up = GatesApart(*halves)
+
+
+def join_gates(model: nnx.Module) -> None:
+    """Undoes `set_gates_apart`, for a model that is to be trained or saved."""
+    for layer in _gated_layers(model):
+        if isinstance(layer.gate_up, GatesApart):
+            layer.gate_up = jax.tree.map(_joined, layer.gate_up.gate, layer.gate_up.up)
+
+
+def gathered(logits: _Tree) -> _Tree:
+    """Inside jit, gives each device of a mesh all the logits, in one exchange."""
+    mesh = jax.typeof(logits).sharding.mesh
+    return logits if mesh.empty else jax.lax.with_sharding_constraint(logits, NamedSharding(mesh, PartitionSpec()))
 
 
 def by_heads(tree: _Tree, mesh: Mesh | None) -> _Tree:

@@ -12,6 +12,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from ..layers.models.whole import WholeModel
+from ..layers.sharding import join_gates, set_gates_apart
 from ..layers.weights.narrow import narrowed, narrowing_pays, widen
 from ..pretrained import checkpoint
 from .engine import scoring
@@ -42,7 +43,7 @@ class Generator:
         defaults: Search options, as in generation_config.json; most models want at least `eos_token_id`.
         tokenizer_config: Fields of tokenizer_config.json, over the tokenizer's own. A `tokenizers.Tokenizer` has none,
             so chat needs its `chat_template` here.
-        mesh: Heads and hidden features are split over its axis named "model", and rows over the others.
+        mesh: Heads, features and the vocabulary are split over its axis named "model", and rows over the others.
         prompt_memory: The most bytes of prompts' keys and values to keep between calls, for a conversation's next turn.
 
     >>> Generator(model, defaults={"eos_token_id": 1}).generate([[5, 6]], num_beams=4)[0][0].tokens
@@ -64,6 +65,7 @@ class Generator:
         self.mesh = mesh
         self._kept = KeptPrompts()
         self._reserves_steps = False
+        self._loaded_onto = None
         self.prompt_memory = prompt_memory
         self.defaults = dict(defaults or {})
         self.tokenizer_config = dict(tokenizer_config or {})
@@ -77,7 +79,9 @@ class Generator:
         generator = cls(
             found.model, found.tokenizer, defaults=found.defaults, tokenizer_config=found.tokenizer_config, mesh=mesh
         )
-        generator._needs_widening = True
+        outside_mesh(set_gates_apart)(found.model)
+        generator._is_only_for_decoding = True
+        generator._loaded_onto = mesh
         generator._source_fields = found.source_fields
         generator._unused_defaults = found.unused_defaults
         return generator
@@ -85,19 +89,22 @@ class Generator:
     @property
     def model(self) -> Any:
         """The model, to train, save or replace. A checkpoint's float32 matrices are made when this is first read."""
-        if self._needs_widening:
+        if self._is_only_for_decoding:
             widen(self._model)
-            self._needs_widening = False
+            outside_mesh(join_gates)(self._model)
+            self._is_only_for_decoding = False
         return self._model
 
     @model.setter
     def model(self, model: Any) -> None:
         self._model = model
-        self._needs_widening = False
+        self._is_only_for_decoding = False
 
     @property
     def decoding_model(self) -> Any:
         """A view of the model for decoding only, with its matrices in 16 bits where that is exact and faster."""
+        if self.mesh is not None and self.mesh is self._loaded_onto:
+            return self._model
         if self.mesh is not None or not narrowing_pays():
             return self.model
         # A user's own functions might multiply by a matrix in the type that they find it in.

@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ...decoding.model import Model, ModelSpec
 from ...decoding.partition import Partitioned, Skeleton, map_arrays
-from ...layers.sharding import weight_shardings
+from ...layers.sharding import set_gates_apart, weight_shardings
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -72,20 +72,21 @@ def _skeleton_without_dropout(skeleton: Skeleton) -> Skeleton:
     return Partitioned.of(without_dropout(Partitioned(stand_ins, skeleton).whole())).skeleton
 
 
-def _pinned(model: Partitioned) -> Partitioned:
+def _pinned(array: Any) -> jax.Array:
     """Restoring a checkpoint pins weights to their device, and JAX compiles apart for pinned and unpinned ones."""
-    if all(getattr(array, "committed", False) for array in model.arrays):
-        return model
-    places = [getattr(array, "sharding", jax.local_devices()[0]) for array in model.arrays]
-    return model.replace(arrays=jax.device_put(model.arrays, places))
+    if not isinstance(array, jax.Array):
+        return jax.device_put(array, jax.local_devices()[0])
+    # A fraction of the time that `device_put` takes.
+    return array if array.committed else jax.make_array_from_single_device_arrays(array.shape, array.sharding, [array])
 
 
 def _placed(view: Any, mesh: Mesh) -> Partitioned:
-    """The view's weights on the mesh. Those that already lie there are shared."""
+    """The view's weights on the mesh. Those that already lie there are shared, but for gates that are cut apart."""
     for module in _modules(view):
         for variable, sharding in weight_shardings(module, mesh):
             if any(_mesh_of(leaf) != mesh for leaf in jax.tree.leaves(variable)):
                 variable.set_value(jax.device_put(variable.get_value(), sharding))
+        set_gates_apart(module)
     whole = NamedSharding(mesh, PartitionSpec())
     return jax.tree.map(
         lambda leaf: leaf if _mesh_of(leaf) == mesh else jax.device_put(leaf, whole), Partitioned.of(view)
@@ -117,7 +118,7 @@ def replicas(model: Model, mesh: Mesh | None) -> list[Replica]:
     if mesh is None or (own is not None and set(own.devices.flat) == set(mesh.devices.flat)):
         mesh = own
     if mesh is None:
-        return [Replica(_pinned(origin), origin, model.spec)]
+        return [Replica(jax.tree.map(_pinned, origin), origin, model.spec)]
     weights = _placed(origin.whole(), mesh)
     if any(len({device.process_index for device in part.devices.flat}) > 1 for part in _parts(weights, mesh)):
         # Processes decode apart, so each needs all the weights.

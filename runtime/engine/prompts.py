@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from ...layers.sharding import bytes_per_device
 from .devices import Replica
 
 # Fewer shared tokens cost less to compute than to copy.
@@ -89,8 +90,7 @@ class KeptPrompts:
             if self._weights is None or not self._weights.are_those_of(replica):
                 self._weights = _Weights(replica)
                 self._entries = []
-            precision = jax.config.jax_default_matmul_precision  # pyright: ignore[reportAttributeAccessIssue]
-            return self._weights, replica.mesh, precision
+            return self._weights, replica.mesh, jax.default_matmul_precision.value
 
     def find(self, prompts: Sequence[np.ndarray], call: object, setting: Hashable) -> Match | None:
         """The one kept cache that saves these prompts the most tokens."""
@@ -112,7 +112,7 @@ class KeptPrompts:
             cache=cache,
             prompts=prompts,
             openings=frozenset(map(_opening, prompts)),
-            size=sum(leaf.nbytes for leaf in jax.tree.leaves(cache)),
+            size=bytes_per_device(cache, None),
             call=call,
             setting=setting,
         )

@@ -15,6 +15,7 @@ from ...layers.kernels import platform
 from ...layers.models.decoder import Decoder
 from ...layers.models.feeding import checked_feed, feed_in_chunks
 from ...layers.models.whole import EncoderDecoder, decoder_of
+from ...layers.sharding import gathered
 
 _SHORTEST_CHUNK = 32
 
@@ -102,12 +103,14 @@ class StackModel(struct.PyTreeNode):
     def extend_step(
         self, cache: Any, token_ids: Int[Array, "rows length"], /, *, lengths: Int[Array, " rows"] | None = None
     ) -> tuple[Any, Float[Array, "rows length vocab"]]:
-        return self.module.extend_step(cache, token_ids, lengths=lengths)
+        cache, logits = self.module.extend_step(cache, token_ids, lengths=lengths)
+        return cache, gathered(logits)
 
     def observe_step(
         self, cache: Any, token_ids: Int[Array, "rows 1"]
     ) -> tuple[Any, Float[Array, "rows 1 vocab"], dict[str, Array]]:
-        return self.module.observe_step(cache, token_ids)
+        cache, logits, attention = self.module.observe_step(cache, token_ids)
+        return cache, gathered(logits), attention
 
 
 def _with_size(array: Any, axis: int, size: int) -> jax.ShapeDtypeStruct:

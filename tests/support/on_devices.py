@@ -1,5 +1,6 @@
 """Checks that need several devices or processes, which must be set before JAX starts. Run it as a script."""
 
+import collections
 import json
 import logging
 import re
@@ -37,6 +38,10 @@ def record_steps():
     return steps
 
 
+def collectives(text):
+    return collections.Counter(re.findall(r" (all-[a-z-]+|collective-[a-z-]+|reduce-scatter)\(", text))
+
+
 def one_process():
     model = tiny.model(tiny.SEQ2SEQ.override({"decoder.block.feed_forward.gated": True}))
     expected, scores = evaluator(slots=1)(model), decodax.Generator(model).score(INPUTS, INPUTS)
@@ -52,7 +57,8 @@ def one_process():
         assert len({device for _, sharding in steps for device in sharding.device_set}) == 4
         for text, sharding in steps:
             assert sharding.shard_shape((2, 2, 8, 4)) == (2, 2 // shape[1], 8, 4)
-            assert not re.search("all-gather" if shape[1] > 1 else "all-gather|all-reduce|all-to-all|collective", text)
+            # A sum for the embedding and for each of two blocks' three layers, and the logits.
+            assert collectives(text) == ({"all-reduce": 1 + 2 * 3, "all-gather": 1} if shape[1] > 1 else {}), collectives(text)
         with jax.log_compiles():
             compiles.clear()
             assert evaluate(tiny.randomized(model, seed=1)).hypotheses != expected.hypotheses
@@ -62,6 +68,14 @@ def one_process():
     with tempfile.TemporaryDirectory() as folder:
         decodax.Generator(model).save(folder)
         loaded = decodax.load(folder, mesh=mesh)
+    decoding = loaded.decoding_model
+    assert buffers(*jax.tree.leaves([one.model for one in replicas(as_model(decoding), mesh)])) == buffers(
+        *jax.tree.leaves(decoding)
+    )
+    assert evaluator(slots=2)(decoding).hypotheses == expected.hypotheses
+    jax.tree.map(np.testing.assert_array_equal, loaded.model, model)
+    table = loaded.model.decoder.head.get_value()
+    assert table.sharding.shard_shape(table.shape) == (16, 16)
     weight = loaded.model.decoder.blocks[0].attention.qkv.weight.get_value()
     assert weight.sharding.shard_shape(weight.shape) == (len(weight) // 2, 16)
     views = [
