@@ -58,7 +58,9 @@ def one_process():
         for text, sharding in steps:
             assert sharding.shard_shape((2, 2, 8, 4)) == (2, 2 // shape[1], 8, 4)
             # A sum for the embedding and for each of two blocks' three layers, and the logits.
-            assert collectives(text) == ({"all-reduce": 1 + 2 * 3, "all-gather": 1} if shape[1] > 1 else {}), collectives(text)
+            assert collectives(text) == ({"all-reduce": 1 + 2 * 3, "all-gather": 1} if shape[1] > 1 else {}), (
+                collectives(text)
+            )
         with jax.log_compiles():
             compiles.clear()
             assert evaluate(tiny.randomized(model, seed=1)).hypotheses != expected.hypotheses
