@@ -51,6 +51,7 @@ def main() -> None:
 
     def counted(*given: Any) -> SearchState:
         state = step(*given)
+        totals["programs"] += 1
         jax.debug.callback(lambda counts: totals.update(jax.tree.map(int, counts)), _counts(state))
         return state
 
@@ -62,7 +63,10 @@ def main() -> None:
             workload.inputs(arguments.sentences, arguments.articles, 0)
         )
         read = totals["plain" if arguments.plain else "kernel"]
-        print(f"{name}: {read / totals['filled']:.2f} cells read for each that is filled", flush=True)
+        print(
+            f"{name}: {read / totals['filled']:.2f} cells read for each filled, in {totals['programs']} programs",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -36,6 +36,7 @@ class ModelSpec:
         seen_ahead: A prompt must have more tokens than this, since those all see each other.
         normalize: Whether its scores are logits. Otherwise they are summed as they come.
         grows: Whether its cache can `grow`, and is no larger for a `Capacity` of more steps until it is forked.
+        skips_empty_cells: Whether a step's cost follows the tokens in the cache, and not its size.
         resumes: Whether it is `Resumable`.
         window: The fewest keys that any of its layers keeps. None: they all keep every key.
     """
@@ -46,6 +47,7 @@ class ModelSpec:
     seen_ahead: int = 0
     normalize: bool = True
     grows: bool = False
+    skips_empty_cells: bool = False
     resumes: bool = False
     window: int | None = None
 

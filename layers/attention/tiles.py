@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Int
 
 from ...configs.masks import Mask
 from ..checks import AnyArray
+from ..kernels import platform
 from ..tokens import Tokens
 from .biases import Bias
 from .dense import Keys, Pattern, Queries, seen
@@ -124,8 +125,11 @@ class Grid:
     def walk(self, row: Index, visit: Callable[[Queries, Keys, Index, _Carry], _Carry], carry: _Carry) -> _Carry:
         """Runs `visit(queries, keys, column, carry)` on the key tiles that one tile of queries sees anything of."""
         queries = self.query_tile(row)
-        needed = self._columns_in_reach(queries)
         count = self.columns.count
+        if self.rows.count == 1 and platform.current().far_from_host:
+            # As in a chunk of a prefill. Hidden tiles cost less than waiting for the host to skip them.
+            return jax.lax.fori_loop(0, count, lambda at, carry: visit(queries, self.key_tile(at), at, carry), carry)
+        needed = self._columns_in_reach(queries)
 
         def following(column: Index | int) -> Index:
             return jnp.where(needed & (jnp.arange(count) > column), jnp.arange(count), count).min()

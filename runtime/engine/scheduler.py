@@ -174,7 +174,8 @@ class Scheduler:
         """Gives a lane more steps. Searches that no longer fit in memory start again later, with room for as many."""
         shape = lane.shape.grown()
         queue = next((queue for queue in self._queues.values() if lane in queue.lanes), None)
-        stays_open = bool(queue) and shape.capacity.steps <= _MOST_GROWTH * queue.shape.capacity.steps
+        most_growth = _MOST_GROWTH if shape.is_coarse else 1
+        stays_open = bool(queue) and shape.capacity.steps <= most_growth * queue.shape.capacity.steps
         if queue is not None and not stays_open:
             queue.lanes.remove(lane)
         slots = lane.slots if stays_open else min(lane.slots, slots_for(shape, self._plan, lane.busy, lane.slots))

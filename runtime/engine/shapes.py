@@ -1,7 +1,8 @@
 """Chooses the few array shapes that requests are decoded in, since each one costs a compile.
 
-Padding and idle slots cost our own layers next to nothing, so their sizes are coarse, and their searches start with
-room for few steps and grow. Other models pay for all that is allocated, and get closer sizes and all their steps.
+Our own layers' searches start with room for few steps, and grow. Where a kernel skips empty cells, their sizes are
+coarse. In plain JAX a step reads all that is allocated, so the sizes stay close to what is filled. Other models get
+close sizes and all their steps.
 """
 
 import dataclasses
@@ -10,6 +11,7 @@ from collections.abc import Iterator, Sequence
 
 from ...decoding.model import Capacity, ModelSpec
 from ...decoding.plan import Plan
+from ...decoding.settings import UNLIMITED
 from ...layers.kernels import platform
 from .requests import Request
 
@@ -28,11 +30,13 @@ class Shape:
     Attributes:
         bias_shape: The heads and target rows of cross-attention's biases, if any request has them.
         grows: Whether `capacity.steps` is only a start.
+        is_coarse: Whether empty cells and idle slots cost its searches next to nothing.
     """
 
     capacity: Capacity
     bias_shape: tuple[int, int] | None
     grows: bool = False
+    is_coarse: bool = False
 
     @property
     def width(self) -> int:
@@ -45,6 +49,8 @@ class Shape:
     def grown(self) -> "Shape":
         """The shape for searches that have used up this one's steps."""
         steps = self.capacity.steps
+        if not self.is_coarse:
+            return self.with_steps(2 * steps)
         return self.with_steps(coarse(steps + 1) if steps >= 128 else 4 * steps)
 
 
@@ -66,9 +72,12 @@ def _can_grow(spec: ModelSpec, plan: Plan, request: Request) -> bool:
     return spec.grows and not has_step_axis and not drafts_in_window
 
 
-def _first_steps(plan: Plan) -> int:
+def _first_steps(plan: Plan, width: int, is_coarse: bool) -> int:
     if drafted := plan.search.prompt_lookup_num_tokens:
         return coarse(2 * drafted)
+    if not is_coarse:
+        # The cells for new tokens start at about twice those that are filled already.
+        return min(bucket(2 * max(width, 32) // plan.strategy.num_rows, 16, fine_from=UNLIMITED), 128)
     return min(max(bucket(_FIRST_CELLS // plan.strategy.num_rows), 16), 128)
 
 
@@ -88,8 +97,8 @@ def bias_shape_of(requests: Sequence[Request], capacity: Capacity) -> tuple[int,
     return max(map(len, tables)), capacity.prompt + capacity.steps if by_step else 1
 
 
-def _capacity(request: Request, grows: bool, steps: int) -> Capacity:
-    if not grows:
+def _capacity(request: Request, is_coarse: bool, steps: int) -> Capacity:
+    if not is_coarse:
         return close_capacity(request, steps)
     prompt = len(request.prefix) - 1
     if request.source is None:
@@ -97,14 +106,14 @@ def _capacity(request: Request, grows: bool, steps: int) -> Capacity:
     return Capacity(source=coarse(request.source_length), prompt=prompt and coarse(prompt), steps=steps)
 
 
-def _steps(plan: Plan, requests: Sequence[Request], grows: bool) -> int:
-    """How many steps the requests' searches start with room for."""
+def _reserved_steps(requests: Sequence[Request], grows: bool) -> int:
+    """How many steps the requests' searches must have room for from their start."""
     longest = max((request.steps for request in requests), default=0)
     whole = bucket(longest, 8, fine_from=128)
     if not grows:
         return whole
     reserves = longest <= _MOST_RESERVED_STEPS and any(request.reserves_steps for request in requests)
-    return max(_first_steps(plan), whole if reserves else 0)
+    return whole if reserves else 0
 
 
 def _joined(first: Capacity, second: Capacity) -> Capacity:
@@ -114,10 +123,11 @@ def _joined(first: Capacity, second: Capacity) -> Capacity:
 def groups(spec: ModelSpec, plan: Plan, requests: Sequence[Request]) -> Iterator[tuple[Shape, list[Request]]]:
     """The requests in groups that share a shape, the widest first. None has over four times the room that it needs."""
     grows = all(_can_grow(spec, plan, request) for request in requests)
-    steps = _steps(plan, requests, grows)
+    is_coarse = grows and spec.skips_empty_cells
+    steps = _reserved_steps(requests, grows)
 
     def capacity_of(request: Request) -> Capacity:
-        return _capacity(request, grows, steps)
+        return _capacity(request, is_coarse, steps)
 
     def widest_first(request: Request) -> tuple[int, int]:
         capacity = capacity_of(request)
@@ -135,13 +145,18 @@ def groups(spec: ModelSpec, plan: Plan, requests: Sequence[Request]) -> Iterator
                 continue
         found.append((capacity, group))
     for capacity, group in found:
-        yield Shape(capacity=capacity, bias_shape=bias_shape_of(group, capacity), grows=grows), group
+        first_steps = _first_steps(plan, capacity.source + capacity.prompt, is_coarse) if grows else 0
+        capacity = dataclasses.replace(capacity, steps=max(steps, first_steps))
+        yield (
+            Shape(capacity=capacity, bias_shape=bias_shape_of(group, capacity), grows=grows, is_coarse=is_coarse),
+            group,
+        )
 
 
 def slots_for(shape: Shape, plan: Plan, count: int, most: int | None) -> int:
     """How many of `count` inputs step together. `most` is the caller's limit."""
     most = most or max(1, platform.current().step_rows // plan.strategy.num_rows)
-    if not shape.grows:
+    if not shape.is_coarse:
         return min(bucket(count, fine_from=2), most)
     slots = 1
     while slots < count:

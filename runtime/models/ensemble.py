@@ -101,6 +101,7 @@ class Ensemble:
             seen_ahead=max(spec.seen_ahead for spec in specs),
             normalize=False,
             grows=all(spec.grows for spec in specs),
+            skips_empty_cells=all(spec.skips_empty_cells for spec in specs),
             resumes=all(spec.resumes for spec in specs),
             window=_least(spec.window for spec in specs),
         )

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int
 from ...configs.masks import PrefixLM
 from ...decoding.model import Capacity, Model, ModelSpec, Source, SourceSpec
 from ...decoding.settings import UNLIMITED
+from ...layers.attention.backends import has_kernel
 from ...layers.attention.layer import Attention
 from ...layers.kernels import platform
 from ...layers.models.decoder import Decoder
@@ -41,6 +42,7 @@ class StackModel(struct.PyTreeNode):
             source=None if config.block.cross_attention is None else self._source_spec(),
             seen_ahead=max(prefixes, default=0),
             grows=grows,
+            skips_empty_cells=all(has_kernel(layer.config.backend) for layer in layers if type(layer) is Attention),
             resumes=grows and config.block.cross_attention is None and all(mask.lookahead == 0 for mask in masks),
             window=min((mask.lookback + 1 for mask in masks if mask.lookback is not None), default=None),
         )

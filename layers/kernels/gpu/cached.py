@@ -12,29 +12,28 @@ from jaxtyping import Array, Float
 from ...attention.dense import Keys, Partial, Pattern, Queries
 from ...attention.sparse import visible_cells
 from .attention import WIDEST_HEAD, KeyTiles, Operands, attend_tiles
-from .products import TILE
+from .products import TILE, in_whole_tiles
 
-_LARGEST_TABLE = 2**27
+LARGEST_TABLE = 2**27
 # With fewer warpgroups than this, a GPU has idle cores, so several share each query's keys.
 _ENOUGH_WARPGROUPS = 256
 _MOST_SHARES = 8
 
 
+def table_size(queries: Queries, keys: Keys, pattern: Pattern) -> int:
+    """How many entries the table of the mask and the bias has."""
+    batch, kv_heads, group, target, _ = queries.vectors.shape
+    return batch * (1 if pattern.bias is None else kv_heads) * group * target * keys.length
+
+
 def suits_kernel(queries: Queries, keys: Keys, pattern: Pattern) -> bool:
-    """Whether `attend_in_kernel` can take these. It pads no keys, since that would copy the cache."""
-    batch, kv_heads, group, target, head_dim = queries.vectors.shape
+    """Whether `attend_in_kernel` can take these without padding, which would copy the cache."""
+    head_dim = queries.vectors.shape[-1]
     dtype = queries.vectors.dtype
     fits = dtype == keys.keys.dtype == keys.values.dtype and head_dim <= WIDEST_HEAD.get(dtype.name, 0)
-    in_whole_tiles = head_dim % TILE == 0 and keys.length % TILE == 0
-    table = batch * (1 if pattern.bias is None else kv_heads) * group * target * keys.length
-    return fits and in_whole_tiles and 0 < table <= _LARGEST_TABLE and not (pattern.drops or pattern.observing)
-
-
-def _with_rows(array: Array, multiple: int, fill: float = 0) -> Array:
-    """The array with its last axis but one padded to a multiple."""
-    padding = [(0, 0)] * array.ndim
-    padding[-2] = (0, -array.shape[-2] % multiple)
-    return jnp.pad(array, padding, constant_values=fill)
+    is_whole = head_dim % TILE == 0 and keys.length % TILE == 0
+    has_table = 0 < table_size(queries, keys, pattern) <= LARGEST_TABLE
+    return fits and is_whole and has_table and not (pattern.drops or pattern.observing)
 
 
 def _bias(queries: Queries, keys: Keys, pattern: Pattern) -> Float[Array, "#batch #kv_heads #group #target #cells"]:
@@ -52,23 +51,28 @@ def _operands(queries: Queries, keys: Keys, pattern: Pattern) -> Operands:
     visible = visible_cells(queries, keys, pattern)[:, None]
     visible = jnp.broadcast_to(visible, (batch, group, target, keys.length))
     addend = jnp.where(visible[:, None], _bias(queries, keys, pattern), -jnp.inf)
-    by_tile = _with_rows(jax.lax.collapse(visible, 1, 3), TILE).reshape(batch, -1, TILE, keys.length // TILE, TILE)
+    visible = in_whole_tiles(jax.lax.collapse(visible, 1, 3), 2)
+    _, rows, cells = visible.shape
+    # Fewer rows than a tile's are copied into it eight at a time.
+    height = -(-group * target // 8) * 8 if rows == TILE else rows
+    spare = ((0, 0), (0, 0), (0, height - group * target), (0, cells - keys.length))
     return Operands(
-        queries=_with_rows(jax.lax.collapse(queries.vectors, 2, 4), TILE),
-        keys=keys.keys,
-        values=keys.values,
-        key_tiles=KeyTiles.spanning(by_tile.any(axis=(2, 4))),
-        addend=_with_rows(jax.lax.collapse(addend, 2, 4), 8 if group * target < TILE else TILE, -jnp.inf),
+        queries=in_whole_tiles(jax.lax.collapse(queries.vectors, 2, 4), 2),
+        keys=in_whole_tiles(keys.keys, 2),
+        values=in_whole_tiles(keys.values, 2),
+        key_tiles=KeyTiles.spanning(visible.reshape(batch, rows // TILE, TILE, -1, TILE).any(axis=(2, 4))),
+        addend=jnp.pad(jax.lax.collapse(addend, 2, 4), spare, constant_values=-jnp.inf),
     )
 
 
 def attend_in_kernel(queries: Queries, keys: Keys, pattern: Pattern) -> Partial:
     """The result of `attend_densely` or `attend_by_index`."""
     operands = _operands(queries, keys, pattern)
-    batch, kv_heads, group, target, _ = queries.vectors.shape
+    batch, kv_heads, group, target, head_dim = queries.vectors.shape
     warpgroups = kv_heads * operands.key_tiles.first.size
     shares = max(1, min(_ENOUGH_WARPGROUPS // warpgroups, keys.length // (2 * TILE), _MOST_SHARES))
     outputs, log_totals = attend_tiles(operands, shares=shares)
+    outputs = outputs[..., :head_dim]
 
     def unpadded(array: Array) -> Array:
         return array[:, :, : group * target].reshape(batch, kv_heads, group, target, -1)

@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
 
 from ....configs.masks import Mask
 from ...attention.blockwise import Attended
@@ -10,8 +9,9 @@ from ...attention.dense import Keys, Pattern, Queries
 from ...attention.tiles import tiles_in_reach
 from ...tokens import Tokens
 from .. import platform
+from . import cached
 from .attention import WIDEST_HEAD, KeyTiles, Operands, attend_tiles
-from .products import TILE
+from .products import TILE, in_whole_tiles
 
 _WAY_OUT = 'use backend="blockwise"'
 
@@ -22,27 +22,25 @@ def _key_tiles(queries: Tokens, keys: Tokens, mask: Mask) -> KeyTiles:
     return KeyTiles.spanning(tiles_in_reach(rows, columns, mask))
 
 
-def _padded(array: Array, axes: int) -> Array:
-    """Zeros up to whole tiles on the last `axes` axes. They add nothing to a logit, and segment 0 is padding."""
-    return jnp.pad(array, [(0, 0)] * (array.ndim - axes) + [(0, -size % TILE) for size in array.shape[-axes:]])
-
-
 def _operands(queries: Queries, keys: Keys, mask: Mask) -> Operands:
-    query_tokens = jax.tree.map(lambda array: _padded(array.astype(jnp.int32), 1), queries.tokens)
-    key_tokens = jax.tree.map(lambda array: _padded(array.astype(jnp.int32), 1), keys.tokens)
+    query_tokens = jax.tree.map(lambda array: in_whole_tiles(array.astype(jnp.int32), 1), queries.tokens)
+    key_tokens = jax.tree.map(lambda array: in_whole_tiles(array.astype(jnp.int32), 1), keys.tokens)
     return Operands(
-        queries=_padded(jax.lax.collapse(queries.vectors, 1, 3), 2),
-        keys=_padded(keys.keys, 2),
-        values=_padded(keys.values, 2),
+        queries=in_whole_tiles(jax.lax.collapse(queries.vectors, 1, 3), 2),
+        keys=in_whole_tiles(keys.keys, 2),
+        values=in_whole_tiles(keys.values, 2),
         key_tiles=_key_tiles(query_tokens, key_tokens, mask),
         query_tokens=query_tokens,
         key_tokens=key_tokens,
     )
 
 
-def _check(queries: Queries, keys: Keys, pattern: Pattern) -> None:
-    if pattern.bias is not None:
-        raise ValueError(f'backend="pallas" takes no attention bias, got a {type(pattern.bias).__name__}; {_WAY_OUT}')
+def check(queries: Queries, keys: Keys, pattern: Pattern) -> None:
+    """Raises unless the kernel can run here, on these."""
+    if pattern.bias is not None and (size := cached.table_size(queries, keys, pattern)) > cached.LARGEST_TABLE:
+        raise ValueError(
+            f'backend="pallas" takes a bias for up to {cached.LARGEST_TABLE:,} logits, got {size:,}; {_WAY_OUT}'
+        )
     if pattern.drops:
         raise ValueError(f'backend="pallas" has no attention dropout, got a rate of {pattern.dropout_rate}; {_WAY_OUT}')
     dtypes = [array.dtype.name for array in (queries.vectors, keys.keys, keys.values)]
@@ -61,7 +59,10 @@ def _check(queries: Queries, keys: Keys, pattern: Pattern) -> None:
 
 def flash_forward(queries: Queries, keys: Keys, pattern: Pattern) -> Attended:
     """A `blockwise.Forward` for keys without a lineage."""
-    _check(queries, keys, pattern)
+    check(queries, keys, pattern)
+    if pattern.bias is not None or queries.length == 1:
+        attended = cached.attend_in_kernel(queries, keys, pattern)
+        return Attended(attended.output(), attended.log_total())
     [output], [log_total] = attend_tiles(_operands(queries, keys, pattern.mask), pattern.mask)
     *leading, target, head_dim = queries.vectors.shape
     return Attended(

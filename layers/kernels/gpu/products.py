@@ -27,6 +27,11 @@ def shared_tiles(count: int, width: int, dtype: Any) -> Ref:
     return plgpu.SMEM((count, TILE, width), dtype, transforms=(tiling, swizzle))
 
 
+def in_whole_tiles(array: Array, axes: int) -> Array:
+    """Zeros up to whole tiles on the last `axes` axes. They add nothing to a logit, and segment 0 is padding."""
+    return jnp.pad(array, [(0, 0)] * (array.ndim - axes) + [(0, -size % TILE) for size in array.shape[-axes:]])
+
+
 def pieces_of(tile: Float[Array, "tile width"]) -> list[Float[Array, "tile width"]]:
     """16-bit tiles that add up to this one, the largest first."""
     if tile.dtype != jnp.float32:

@@ -1,15 +1,18 @@
 """An accelerator's code paths give the CPU's tokens. On a GPU they run as they are, and otherwise on the CPU."""
 
 import contextlib
+import re
 
 import drawing
 import jax
 import numpy as np
 import pytest
 import tiny
+from hopper import either_way
 
 import decodax
 from decodax.layers.kernels import platform
+from decodax.runtime.engine import programs
 
 pytestmark = pytest.mark.gpu
 
@@ -100,3 +103,58 @@ def test_fixed_count_filters_keep_the_right_tokens_among_ties():
         found = drawing.counts(logits, top_p=0.04)
     # The mass is 306, of which 4% is 12.24: three tokens of 3, and the last four of 1.
     assert np.flatnonzero(found).tolist() == [100, 101, 102, 296, 297, 298, 299]
+
+
+def traced_steps(config, **options):
+    """The traces of the programs that a call steps with."""
+    traces = []
+    compiled = programs.advance.compiled
+
+    def spy(*arguments, **static):
+        traces.append(jax.make_jaxpr(lambda *given: programs.advance(*given, **static))(*arguments))
+        return compiled(*arguments, **static)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(programs.advance, "compiled", spy)
+        generator(config).generate(INPUTS[:2], **options)
+    return traces
+
+
+@pytest.mark.parametrize("case", ["wide beams", "filters and penalties", "phrases"])
+def test_nothing_inside_a_step_waits_for_the_host_or_rounds_float32(case):
+    config, options = CASES[case]
+    with choices_of(platform.accelerator):
+        text = str(traced_steps(config, **options | {"max_new_tokens": 4})[0])
+    # A loop of known count is a `scan`.
+    assert re.findall(r" (while|cond)\[", text) == ["while"]
+    assert text.count("dot_general[") == text.count("precision=(Precision.HIGHEST, Precision.HIGHEST)") > 0
+
+
+def test_the_users_precision_wins_and_training_keeps_the_default():
+    model = tiny.model()
+    ids = tiny.ids(1, 3)
+
+    def precisions(function):
+        return set(re.findall(r"Precision\.(\w+)", str(jax.make_jaxpr(function)())))
+
+    def decode():
+        return model.extend_step(model.prefill_states(ids, max_sequence_length=8), ids)
+
+    def own_search():
+        step = lambda tokens, cache: (jax.nn.one_hot(tokens[:, 0], 32) @ np.eye(32, dtype=np.float32), cache)  # noqa: E731
+        return decodax.greedy_search(step, None, ids, config=decodax.Greedy(max_new_tokens=2))
+
+    assert [precisions(decode), precisions(own_search), precisions(lambda: model(ids))] == [{"HIGHEST"}] * 2 + [set()]
+    with jax.default_matmul_precision("tensorfloat32"):
+        assert precisions(decode) == precisions(own_search) == {"HIGH"}
+
+
+@either_way
+def test_the_pallas_back_end_steps_in_the_kernel_and_gives_the_same_beams():
+    options = {"num_beams": 4, "max_new_tokens": 3}
+    config = DECODER.override(num_layers=1)
+    with on_cpu():
+        expected = generator(config).generate(INPUTS[:2], **options)
+    config = config.override({"block.attention.backend": "pallas"})
+    assert "wgmma" in str(traced_steps(config, **options)[0])
+    assert_same_results(generator(config).generate(INPUTS[:2], **options), expected)

@@ -77,6 +77,7 @@ CASES = {
     "one row, more tiles than buffers": Case((190,), cells=192, beams=1, ancestry=None, dtype="float16"),
     "a source with biases": Case((128, 9), ancestry=None, bias="dense", group=2, head_dim=128),
     "wide beams": Case((160,), cells=256, beams=32, ancestry="ancestors", bias="relative", group=3),
+    "sizes to pad": Case((70, 3), cells=90, beams=3, group=23, head_dim=24),
     "the widest head": Case((65,), beams=2, dtype="bfloat16", head_dim=256),
 }
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
@@ -96,7 +97,6 @@ def assert_equals_numpy(case, found, queries, keys, added):
 @either_way
 def test_the_kernel_equals_numpy(case):
     (queries, keys, pattern), added = case.build()
-    assert cached.suits_kernel(queries, keys, pattern)
     assert_equals_numpy(case, jax.jit(cached.attend_in_kernel)(queries, keys, pattern), queries, keys, added)
 
 

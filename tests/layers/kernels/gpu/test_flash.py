@@ -207,10 +207,22 @@ def plain_inputs(**changes):
     return Case(masks.Causal(), causal, lambda: Tokens.of(1, 64), **changes).inputs()
 
 
-def test_a_bias_is_refused():
-    queries, keys, pattern = plain_inputs()
-    with pytest.raises(ValueError, match=r'bias, got a DenseBias.*backend="blockwise"'):
-        attend(queries, [keys], pattern.replace(bias=DenseBias(jnp.zeros((1, 1, 64, 64)))), "pallas")
+@either_way
+def test_a_bias_and_its_gradient_equal_dense_attentions():
+    queries, keys, pattern = Case(masks.Causal(), causal, lambda: Tokens.of(1, 70), dtype="float32").inputs()
+
+    def loss(table, backend):
+        return jnp.sin(attend(queries, [keys], pattern.replace(bias=DenseBias(table)), backend).output()).sum()
+
+    table = np.random.default_rng(0).normal(size=(1, 1, 70, 70)).astype(np.float32)
+    found, expected = (jax.jit(jax.value_and_grad(loss), static_argnums=1)(table, one) for one in ("pallas", "dense"))
+    jax.tree.map(assert_close_in_float32, found, expected)
+
+
+def test_a_bias_for_too_many_logits_is_refused():
+    queries, keys, pattern = Case(masks.Causal(), causal, lambda: Tokens.of(1, 12000), head_dim=1).inputs()
+    with pytest.raises(ValueError, match=r'bias for up to 134,217,728 logits, got 144,000,000.*backend="blockwise"'):
+        attend(queries, [keys], pattern.replace(bias=DenseBias(jnp.zeros((1, 1, 1, 12000)))), "pallas")
 
 
 def test_active_dropout_is_refused():
@@ -245,7 +257,8 @@ def test_mixed_dtypes_are_refused():
         flash.flash_forward(queries, keys.replace(values=keys.values.astype(jnp.float16)), pattern)
 
 
-def test_an_old_jax_is_refused(monkeypatch):
+def test_a_jax_too_old_to_interpret_is_refused(monkeypatch):
+    monkeypatch.setattr(platform, "current", platform.cpu)
     monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
     with pytest.raises(ValueError, match=r'needs jax 0\.12\.1 or later.*backend="blockwise"'):
         flash.flash_forward(*plain_inputs())
