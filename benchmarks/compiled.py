@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from engines import with_backend
 from hlo import Program
 from jax.experimental import topologies
 from random_weights import CONFIGS, DEFAULTS
@@ -47,6 +48,7 @@ SECONDS_A_WAIT = 20e-6
 
 def _generator(workload: Workload, arguments: argparse.Namespace) -> decodax.Generator:
     config = CONFIGS[workload.model]
+    config = config.override(with_backend(arguments.backend, hasattr(config, "encoder")))
     if arguments.layers:
         stacks = ("encoder.", "decoder.") if hasattr(config, "encoder") else ("",)
         config = config.override({f"{stack}num_layers": arguments.layers for stack in stacks})
@@ -102,10 +104,11 @@ def main() -> None:
     parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
     parser.add_argument("--layers", type=int, help="in place of the model's own number, which takes minutes")
     parser.add_argument("--dtype", help="in place of each workload's own")
-    parser.add_argument("--plain", action="store_true", help="without the kernel, as on other accelerators")
+    parser.add_argument("--backend", default="auto", choices=["auto", "pallas"])
     parser.add_argument("--dump", metavar="FOLDER", help="writes each step's program there")
     arguments = parser.parse_args()
-    platform.current = platform.accelerator if arguments.plain else platform.hopper
+    platform.current = platform.accelerator
+    platform.what_pallas_lacks = lambda: None
     [device] = topologies.get_topology_desc("h100", "cuda", target_config=H100, topology="1x1x1").devices
     print(
         "| workload | slots | kernels | waits | MB moved | temporary MB | least ms "

@@ -14,10 +14,19 @@ Rows = list[list[int]]
 Engine = Callable[[Rows], Rows]
 
 
-def load_decodax(model: str, options: dict[str, Any], dtype: str = "float32") -> Engine:
+def with_backend(backend: str, has_encoder: bool) -> dict[str, str]:
+    """The overrides that choose the back end of all a model's attention."""
+    layers = ("encoder.block.attention", "decoder.block.attention", "decoder.block.cross_attention")
+    return {f"{layer}.backend": backend for layer in (layers if has_encoder else ["block.attention"])}
+
+
+def load_decodax(model: str, options: dict[str, Any], dtype: str = "float32", backend: str = "auto") -> Engine:
     import decodax
 
     generator = decodax.load(model, dtype=dtype)
+    if backend != "auto":
+        overrides = with_backend(backend, hasattr(generator.model, "encoder"))
+        generator = decodax.load(model, dtype=dtype, overrides=overrides)
     return lambda rows: [result.tokens for results in generator.generate(rows, **options) for result in results]
 
 
@@ -125,6 +134,7 @@ def load_ctranslate2(
 
 LOADERS = {"decodax": load_decodax, "transformers": load_transformers, "ctranslate2": load_ctranslate2}
 LOADERS["transformers-compiled"] = load_transformers
+LOADERS["decodax-pallas"] = functools.partial(load_decodax, backend="pallas")
 
 
 def serve() -> None:

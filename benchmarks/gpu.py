@@ -27,7 +27,7 @@ DTYPES = {
     "best-of-n": "float32",
     "greedy-one": "float32",
 }
-ENGINES = ("decodax", "transformers", "transformers-compiled")
+ENGINES = ("decodax", "decodax-pallas", "transformers", "transformers-compiled")
 _DEVICE = "import jax; print(jax.devices()[0].device_kind)"
 
 
@@ -40,11 +40,11 @@ def check(title: str, seconds: float) -> tuple[bool, str]:
     return not ended.returncode, f"## {title}\n\n```\n{(ended.stdout + ended.stderr).strip()}\n```"
 
 
-def started(name: str, scratch: str, deadline: float) -> dict[str, futures.Future[Worker]]:
+def started(name: str, scratch: str, deadline: float, engines: list[str]) -> dict[str, futures.Future[Worker]]:
     """Each engine's worker for a workload, once it has made its first run or failed."""
     job = job_of(name, DTYPES.get(name), random_weights=os.path.join(scratch, name))
-    with futures.ThreadPoolExecutor(len(ENGINES)) as pool:
-        jobs = [job | {"engine": engine, "setting": settings(engine, WORKLOADS[name])[0]} for engine in ENGINES]
+    with futures.ThreadPoolExecutor(len(engines)) as pool:
+        jobs = [job | {"engine": engine, "setting": settings(engine, WORKLOADS[name])[0]} for engine in engines]
         return {one["engine"]: pool.submit(Worker, sys.executable, one, deadline - time.monotonic()) for one in jobs}
 
 
@@ -52,6 +52,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--report", type=pathlib.Path, required=True)
     parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(DTYPES))
+    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES, help="decodax-pallas needs Hopper")
     parser.add_argument("--seconds", type=float, default=360, help="for the tests and the engines' first runs")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
@@ -62,7 +63,8 @@ def main() -> None:
         with futures.ThreadPoolExecutor(len(CHECKS) + len(arguments.workloads)) as pool:
             checks = [pool.submit(check, title, arguments.seconds) for title in CHECKS]
             starts = {
-                name: pool.submit(started, name, scratch, start + arguments.seconds) for name in arguments.workloads
+                name: pool.submit(started, name, scratch, start + arguments.seconds, arguments.engines)
+                for name in arguments.workloads
             }
             device = subprocess.run([sys.executable, "-c", _DEVICE], check=True, stdout=subprocess.PIPE, text=True)
         passed, sections = map(list, zip(*(one.result() for one in checks), strict=True))
@@ -71,7 +73,7 @@ def main() -> None:
             failed = [engine for engine, worker in engines.result().items() if worker.exception()]
             workers = [worker.result() for worker in engines.result().values() if not worker.exception()]
             passed.append(not failed)
-            if "decodax" not in failed:
+            if workers:
                 table += rows_of(name, workers, arguments.rounds)
             table += [f"| {name} | {engine} | failed, or ran out of time |" for engine in failed]
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("jax", "torch", "transformers"))

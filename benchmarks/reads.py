@@ -5,6 +5,7 @@ python benchmarks/reads.py translate --sentences newstest2013.en
 
 import argparse
 import collections
+import dataclasses
 from typing import Any
 
 import engines
@@ -31,8 +32,8 @@ def _counts(state: SearchState) -> dict[str, Any]:
         filled = part & jnp.repeat(~state.done, len(part) // len(state.done))[:, None]
         reach = jnp.where(filled, jnp.arange(1, part.shape[1] + 1), 0).max(axis=1, initial=0)
         counts["filled"] += filled.sum()
-        counts["plain"] += part.size
-        counts["kernel"] += (-(-reach // TILE) * TILE).sum()
+        counts["auto"] += part.size
+        counts["pallas"] += (-(-reach // TILE) * TILE).sum()
     return dict(counts)
 
 
@@ -41,10 +42,10 @@ def main() -> None:
     parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
     parser.add_argument("--sentences")
     parser.add_argument("--articles")
-    parser.add_argument("--plain", action="store_true", help="without the kernel, as on other accelerators")
+    parser.add_argument("--backend", default="auto", choices=["auto", "pallas"])
     arguments = parser.parse_args()
-    chosen = platform.accelerator() if arguments.plain else platform.hopper()
-    # The GPU's kernel gives way to plain JAX here, and the sizes stay as they are.
+    # The CPU's kernel stands in for the GPU's, and gets the same sizes.
+    chosen = dataclasses.replace(platform.accelerator(), attends_in_kernel=arguments.backend == "pallas")
     platform.current = lambda: chosen
     totals = collections.Counter()
     step = loop.step
@@ -62,7 +63,7 @@ def main() -> None:
         engines.load_decodax(workload.model, workload.options)(
             workload.inputs(arguments.sentences, arguments.articles, 0)
         )
-        read = totals["plain" if arguments.plain else "kernel"]
+        read = totals[arguments.backend]
         print(
             f"{name}: {read / totals['filled']:.2f} cells read for each filled, in {totals['programs']} programs",
             flush=True,

@@ -72,7 +72,7 @@ class Worker:
 def settings(engine: str, workload: Workload, mkl: bool = False) -> list[dict[str, Any]]:
     """Every setting worth trying; the fastest is the one compared."""
     if engine != "ctranslate2":
-        return [{} if engine == "decodax" else {"compiled": engine.endswith("compiled")}]
+        return [{} if engine.startswith("decodax") else {"compiled": engine.endswith("compiled")}]
     alone = workload.one_call_each or workload.count == 1
     grid = itertools.product([1] if alone else [1, 2], [64], [False, True][: 1 + mkl])
     return [
@@ -142,7 +142,7 @@ def measure(name: str, arguments: argparse.Namespace, scratch: str) -> list[str]
         subprocess.run([arguments.peer_python, ENGINES, workload.model], check=True)
     workers = []
     for engine in arguments.engines:
-        python = sys.executable if engine == "decodax" else arguments.peer_python
+        python = sys.executable if engine.startswith("decodax") else arguments.peer_python
         workers.append(fastest(python, job | {"engine": engine}, settings(engine, workload, arguments.try_mkl)))
     return rows_of(name, workers, arguments.rounds, arguments.ceilings)
 

@@ -12,6 +12,7 @@ from ..kernels.choice import kernel_or_reference
 from .blockwise import attend_blockwise
 from .dense import Keys, Partial, Pattern, Queries, attend_densely
 from .indexed import attend_by_index
+from .sparse import attend_in_kernel, suits_kernel
 
 # Measured on the CPU by benchmarks/attention.py.
 TILE_SHAPE = (256, 256)
@@ -48,7 +49,7 @@ _OUTSIDE_SEARCH = functools.partial(_attend_plainly, searching=False)
 
 def has_kernel(backend: Backend) -> bool:
     """Whether a search's steps attend in a kernel, which skips empty cells."""
-    return backend == "pallas" or (backend != "dense" and platform.current().attention_kernel is not None)
+    return backend == "pallas" or (backend != "dense" and platform.current().attends_in_kernel)
 
 
 def _attend_in_pallas(queries: Queries, keys: Keys, pattern: Pattern, searching: bool) -> Partial:
@@ -62,21 +63,6 @@ def _attend_in_pallas(queries: Queries, keys: Keys, pattern: Pattern, searching:
     return kernel_or_reference(cached.attend_in_kernel, _IN_SEARCH, queries, keys, pattern, target="cuda")
 
 
-def _attend_fastest(queries: Queries, keys: Keys, pattern: Pattern, searching: bool) -> Partial:
-    """Attention by the platform's kernel, if it has one that takes these."""
-    reference = _IN_SEARCH if searching else _OUTSIDE_SEARCH
-    target = platform.current().attention_kernel
-    if target is None:
-        return reference(queries, keys, pattern)
-    if target == "cuda":
-        from ..kernels.gpu import cached as kernel  # Pallas takes a while to import.
-    else:
-        from . import sparse as kernel
-    if not kernel.suits_kernel(queries, keys, pattern):
-        return reference(queries, keys, pattern)
-    return kernel_or_reference(kernel.attend_in_kernel, reference, queries, keys, pattern, target=target)
-
-
 def _attend_part(queries: Queries, keys: Keys, pattern: Pattern, backend: Backend, searching: bool) -> Partial:
     if len(keys.values) != len(queries.vectors):
         # Each of an input's rows has keys of its own.
@@ -88,7 +74,10 @@ def _attend_part(queries: Queries, keys: Keys, pattern: Pattern, backend: Backen
         return _attend_in_pallas(queries, keys, pattern, searching)
     if backend == "blockwise" and not (searching or pattern.observing):
         return attend_blockwise(queries, keys, pattern, _tile_shape())
-    return _attend_fastest(queries, keys, pattern, searching)
+    reference = _IN_SEARCH if searching else _OUTSIDE_SEARCH
+    if platform.current().attends_in_kernel and suits_kernel(queries, keys, pattern):
+        return kernel_or_reference(attend_in_kernel, reference, queries, keys, pattern)
+    return reference(queries, keys, pattern)
 
 
 @functools.partial(jax.jit, static_argnames=("backend", "searching"))

@@ -20,7 +20,7 @@ class Platform:
         float32_cache: Keep keys and values in float32, whatever the weights are.
         narrows_weights: Decode from 16-bit copies of the float32 matrices that lose nothing by it.
         interprets_kernels: Run Pallas kernels in the interpreter.
-        attention_kernel: The platform whose kernel attends over the cache unasked, if any.
+        attends_in_kernel: Attend in the CPU's kernel unasked.
         far_from_host: A branch, or a loop whose count depends on data, waits for the host, and so does each call from
             Python. Fixed counts and a few large calls are then faster, even though they do needless work.
     """
@@ -32,7 +32,7 @@ class Platform:
     float32_cache: bool
     narrows_weights: bool
     interprets_kernels: bool
-    attention_kernel: str | None
+    attends_in_kernel: bool
     far_from_host: bool
 
 
@@ -49,7 +49,7 @@ def cpu() -> Platform:
         float32_cache=True,
         narrows_weights=True,
         interprets_kernels=True,
-        attention_kernel="cpu",
+        attends_in_kernel=True,
         far_from_host=False,
     )
 
@@ -64,38 +64,23 @@ def accelerator() -> Platform:
         float32_cache=False,
         narrows_weights=False,
         interprets_kernels=False,
-        attention_kernel=None,
+        attends_in_kernel=False,
         far_from_host=True,
     )
 
 
-def hopper() -> Platform:
-    """The choices for an H100 or an H200."""
-    return dataclasses.replace(accelerator(), attention_kernel="cuda")
-
-
-def _what_hopper_kernels_lack() -> str | None:
-    device = jax.devices()[0]
-    if getattr(device, "compute_capability", None) != "9.0":
-        return f"a Hopper GPU (H100, H200), got {device.device_kind}"
-    return _newer_jax_than_this(_OLDEST_JAX_ON_HOPPER)
-
-
-def _newer_jax_than_this(oldest: tuple[int, ...]) -> str | None:
-    return (
-        f"jax {'.'.join(map(str, oldest))} or later, got {jax.__version__}" if jax.__version_info__ < oldest else None
-    )
+def current() -> Platform:
+    """The choices for JAX's default back end. Asking starts that back end, so do not ask at import."""
+    return cpu() if jax.default_backend() == "cpu" else accelerator()
 
 
 def what_pallas_lacks() -> str | None:
     """What the GPU kernel needs and does not have here, in words. None if it can run."""
-    if current().interprets_kernels:
-        return _newer_jax_than_this(_OLDEST_JAX_TO_INTERPRET)
-    return _what_hopper_kernels_lack()
-
-
-def current() -> Platform:
-    """The choices for JAX's default back end. Asking starts that back end, so do not ask at import."""
-    if jax.default_backend() == "cpu":
-        return cpu()
-    return accelerator() if _what_hopper_kernels_lack() else hopper()
+    interprets = current().interprets_kernels
+    device = jax.devices()[0]
+    if not interprets and getattr(device, "compute_capability", None) != "9.0":
+        return f"a Hopper GPU (H100, H200), got {device.device_kind}"
+    oldest = _OLDEST_JAX_TO_INTERPRET if interprets else _OLDEST_JAX_ON_HOPPER
+    if jax.__version_info__ < oldest:
+        return f"jax {'.'.join(map(str, oldest))} or later, got {jax.__version__}"
+    return None

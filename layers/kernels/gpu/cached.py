@@ -1,6 +1,7 @@
 """Attention over a part of the cache, in place. It reads the filled tiles once for all the beams and grouped heads.
 
 The mask, the lineage and the bias are written out by their own definitions, as one table that all the layers share.
+A cache whose cells or heads are not a multiple of 64 is padded, which copies it.
 """
 
 import functools
@@ -11,7 +12,7 @@ from jaxtyping import Array, Float
 
 from ...attention.dense import Keys, Partial, Pattern, Queries
 from ...attention.sparse import visible_cells
-from .attention import WIDEST_HEAD, KeyTiles, Operands, attend_tiles
+from .attention import KeyTiles, Operands, attend_tiles
 from .products import TILE, in_whole_tiles
 
 LARGEST_TABLE = 2**27
@@ -24,16 +25,6 @@ def table_size(queries: Queries, keys: Keys, pattern: Pattern) -> int:
     """How many entries the table of the mask and the bias has."""
     batch, kv_heads, group, target, _ = queries.vectors.shape
     return batch * (1 if pattern.bias is None else kv_heads) * group * target * keys.length
-
-
-def suits_kernel(queries: Queries, keys: Keys, pattern: Pattern) -> bool:
-    """Whether `attend_in_kernel` can take these without padding, which would copy the cache."""
-    head_dim = queries.vectors.shape[-1]
-    dtype = queries.vectors.dtype
-    fits = dtype == keys.keys.dtype == keys.values.dtype and head_dim <= WIDEST_HEAD.get(dtype.name, 0)
-    is_whole = head_dim % TILE == 0 and keys.length % TILE == 0
-    has_table = 0 < table_size(queries, keys, pattern) <= LARGEST_TABLE
-    return fits and is_whole and has_table and not (pattern.drops or pattern.observing)
 
 
 def _bias(queries: Queries, keys: Keys, pattern: Pattern) -> Float[Array, "#batch #kv_heads #group #target #cells"]:

@@ -126,8 +126,3 @@ def test_the_kernel_lowers_for_cuda(case, monkeypatch):
     # A new function object, so that no cached trace holds the interpreter.
     traced = jax.jit(functools.partial(cached.attend_in_kernel)).trace(*case.build()[0])
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
-
-
-@pytest.mark.parametrize("case", [Case((5,), cells=96), Case((5,), head_dim=80), Case((5,), head_dim=192)])
-def test_sizes_that_would_need_a_copy_or_too_much_shared_memory_are_left_to_plain_jax(case):
-    assert not cached.suits_kernel(*case.build()[0])
