@@ -5,6 +5,7 @@ PINS ?=
 FORMS ?= wheel sdist git
 # Extra arguments for pytest.
 TESTS ?=
+PARITY ?= tests/parity/test_*.py
 # Extra arguments for benchmarks/gpu.py.
 GPU ?=
 TEXT ?= The house is wonderful.
@@ -19,7 +20,7 @@ test: $(VENV)/.has-test
 	$(VENV)/bin/pytest -q -n 2 $(TESTS)
 
 parity: $(VENV)/.has-test $(VENV)/.has-parity
-	OMP_NUM_THREADS=1 $(VENV)/bin/pytest -q -n 2 tests/parity/test_*.py
+	OMP_NUM_THREADS=1 $(VENV)/bin/pytest -q -n 2 $(PARITY)
 
 lint: $(VENV)/.has-lint $(VENV)/.has-test
 	$(VENV)/bin/ruff check .

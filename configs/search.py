@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Hashable
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, Literal
 
 from .base import Config
 from .constraints import Constraint
@@ -13,10 +13,8 @@ DEFAULT_MAX_NEW_TOKENS = 512
 MOST_STOP_BYTES = 1024
 RULE_FIELDS = {"early_stopping": "transformers", "patience": "ctranslate2"}
 
-_Item = TypeVar("_Item")
 
-
-def as_tuple(value: _Item | tuple[_Item, ...] | None) -> tuple[_Item, ...]:
+def as_tuple[Item](value: Item | tuple[Item, ...] | None) -> tuple[Item, ...]:
     return () if value is None else value if isinstance(value, tuple) else (value,)
 
 

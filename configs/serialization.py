@@ -2,17 +2,16 @@
 
 import json
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from .base import Config, suggestion
 
 FORMAT_VERSION = 1
 
-_Named = TypeVar("_Named", bound=Callable[..., Any])
 _registry: dict[str, Any] = {}
 
 
-def register(item: _Named) -> _Named:
+def register[Named: Callable[..., Any]](item: Named) -> Named:
     """Lets JSON refer to a config class, or to a mask's function, by its name."""
     # The same module may define it again, as a notebook's cell does.
     if (other := _registry.get(item.__name__, item)).__module__ != item.__module__:

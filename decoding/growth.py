@@ -1,6 +1,6 @@
 """Gives a search that is under way room for more steps."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,8 @@ from .plan import Plan
 from .processors.builtin import stages_of
 from .state import SearchState
 
-_Tree = TypeVar("_Tree")
 
-
-def overlaid(tree: Any, under: _Tree) -> _Tree:
+def overlaid[Tree](tree: Any, under: Tree) -> Tree:
     """`under`, with each leaf of `tree` laid over the first entries of its own, and cut where it is larger."""
 
     def overlay(leaf: Array, base: Array) -> Array:

@@ -1,6 +1,6 @@
 """The one state of a search. Every leaf leads with the inputs or their beams, so no row depends on its batch."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,6 @@ from jaxtyping import Array, Bool, Float, Int
 from .processors.protocol import Context, Scores
 from .settings import Settings
 from .top_k import top_k
-
-_Tree = TypeVar("_Tree")
 
 
 class Move(struct.PyTreeNode):
@@ -105,7 +103,7 @@ class SearchState(struct.PyTreeNode):
     def live(self) -> Bool[Array, "batch beams"]:
         return (self.sums > -jnp.inf) & ~self.done[:, None]
 
-    def by_row(self, tree: _Tree) -> _Tree:
+    def by_row[Tree](self, tree: Tree) -> Tree:
         """Repeats each input's entries for each of its beams."""
         return jax.tree.map(lambda array: jnp.repeat(array, self.sums.shape[1], axis=0), tree)
 
@@ -121,11 +119,11 @@ class SearchState(struct.PyTreeNode):
         )
 
 
-def pick(tree: _Tree, index: Int[Array, "batch count"]) -> _Tree:
+def pick[Tree](tree: Tree, index: Int[Array, "batch count"]) -> Tree:
     """The given beams of each row of each leaf."""
     return jax.tree.map(lambda array: array[jnp.arange(len(index))[:, None], index], tree)
 
 
-def side_by_side(first: _Tree, second: _Tree) -> _Tree:
+def side_by_side[Tree](first: Tree, second: Tree) -> Tree:
     """The beams of two trees of one structure, as one."""
     return jax.tree.map(lambda ours, theirs: jnp.concat([ours, theirs], axis=1), first, second)

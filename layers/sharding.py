@@ -1,7 +1,7 @@
 """Where weights and cached keys lie on a mesh: heads, features and vocabulary are split over its axis "model"."""
 
 import functools
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,6 @@ from .feed_forward import FeedForward, GatesApart
 from .models.stack import Stack
 
 MODEL_AXIS = "model"
-_Tree = TypeVar("_Tree")
 
 
 def _placed(mesh: Mesh, axis: int | None, array: Any) -> NamedSharding:
@@ -105,13 +104,13 @@ def join_gates(model: nnx.Module) -> None:
             layer.gate_up = jax.tree.map(_joined, layer.gate_up.gate, layer.gate_up.up)
 
 
-def gathered(logits: _Tree) -> _Tree:
+def gathered[Tree](logits: Tree) -> Tree:
     """Inside jit, gives each device of a mesh all the logits, in one exchange."""
     mesh = jax.typeof(logits).sharding.mesh
     return logits if mesh.empty else jax.lax.with_sharding_constraint(logits, NamedSharding(mesh, PartitionSpec()))
 
 
-def by_heads(tree: _Tree, mesh: Mesh | None) -> _Tree:
+def by_heads[Tree](tree: Tree, mesh: Mesh | None) -> Tree:
     """Inside jit, splits the keys and values of a state by head, and replicates the rest."""
     if mesh is None:
         return tree

@@ -319,7 +319,7 @@ class Generator:
     ) -> Result:
         tokens = continuation.tokens
         total = math.fsum(log_probs)
-        ends = bool(tokens) and tokens[-1] in np.ravel(self.defaults.get("eos_token_id")).tolist()
+        ends = bool(tokens) and tokens[-1] in np.ravel(self.defaults.get("eos_token_id", ())).tolist()
         return Result(
             text=pipeline.text(request, tokens) if continuation.text is None else continuation.text,
             tokens=tokens,

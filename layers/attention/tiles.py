@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,6 @@ from ..tokens import Tokens
 from .biases import Bias
 from .dense import Keys, Pattern, Queries, seen
 
-_Carry = TypeVar("_Carry")
 Index = Int[Array, ""]
 
 
@@ -116,13 +115,13 @@ class Grid:
             key = jax.random.fold_in(key, row * self.columns.count + column)
         return self.pattern.replace(bias=bias, dropout_key=key)
 
-    def each_row(self, body: Callable[[Index, _Carry], _Carry], carry: _Carry) -> _Carry:
+    def each_row[Carry](self, body: Callable[[Index, Carry], Carry], carry: Carry) -> Carry:
         """Runs `body(row, carry)` for each tile of queries."""
         if self.rows.count == 1:
             return body(jnp.int32(0), carry)
         return jax.lax.fori_loop(0, self.rows.count, body, carry)
 
-    def walk(self, row: Index, visit: Callable[[Queries, Keys, Index, _Carry], _Carry], carry: _Carry) -> _Carry:
+    def walk[Carry](self, row: Index, visit: Callable[[Queries, Keys, Index, Carry], Carry], carry: Carry) -> Carry:
         """Runs `visit(queries, keys, column, carry)` on the key tiles that one tile of queries sees anything of."""
         queries = self.query_tile(row)
         count = self.columns.count
@@ -134,14 +133,14 @@ class Grid:
         def following(column: Index | int) -> Index:
             return jnp.where(needed & (jnp.arange(count) > column), jnp.arange(count), count).min()
 
-        def unfinished(state: tuple[Index, _Carry]) -> Bool[Array, ""]:
+        def unfinished(state: tuple[Index, Carry]) -> Bool[Array, ""]:
             column, _ = state
             return column < count
 
-        def step(state: tuple[Index, _Carry]) -> tuple[Index, _Carry]:
+        def step(state: tuple[Index, Carry]) -> tuple[Index, Carry]:
             column, carry = state
 
-            def work(carry: _Carry) -> _Carry:
+            def work(carry: Carry) -> Carry:
                 return visit(queries, self.key_tile(column), column, carry)
 
             if self.rows.count == 1:

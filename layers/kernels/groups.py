@@ -23,7 +23,7 @@ def grouped(scores: Float[Array, "rows vocab"]) -> Float[Array, "rows groups gro
 # Without their barriers, XLA merges these with a reduction over the groups, which is slower and cannot be shared.
 def _maxima_reference(scores: Any) -> Any:
     groups = grouped(scores)
-    # On the CPU, jax 0.10's maximum passes over a NaN.
+    # On the CPU, jax 0.11's maximum passes over a NaN.
     return jax.lax.optimization_barrier(jnp.where(jnp.isnan(groups).any(axis=2), jnp.nan, groups.max(axis=2)))
 
 

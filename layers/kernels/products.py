@@ -28,7 +28,7 @@ def _float_reference(x: Any, used: Any, weight: Any) -> Any:
 
 
 def _int8_reference(x: Any, used: Any, integers: Any, scale: Any) -> Any:
-    # On the CPU, jax 0.10's maximum passes over a NaN, which rounding would then lose.
+    # On the CPU, jax 0.11's maximum passes over a NaN, which rounding would then lose.
     steps = jnp.where(jnp.isnan(x).any(axis=1, keepdims=True), jnp.nan, int8_steps(x))
     rounded = jnp.round(x / steps).astype(jnp.int8)
     return jnp.einsum("ri,oi->ro", rounded, integers, preferred_element_type=jnp.int32) * steps * scale.T

@@ -1,7 +1,7 @@
 """Matrices that multiply 8-bit integers."""
 
 import math
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,6 @@ from ..checks import AnyArray
 from ..kernels.products import int8_product, int8_steps
 from .matrix import Matrix
 
-_Module = TypeVar("_Module", bound=nnx.Module)
 _MIXED_TOGETHER = 64
 
 
@@ -90,7 +89,7 @@ def _quantized(module: nnx.Module, name: str, weight: Matrix) -> Matrix:
     return Int8Matrix(Int8Matrix.pack(weight.dense().astype(jnp.float32)))
 
 
-def quantize(model: _Module) -> _Module:
+def quantize[Module: nnx.Module](model: Module) -> Module:
     """A copy for decoding, with int8 products and bfloat16 embeddings. It cannot be trained."""
     model = jax.tree.map(lambda leaf: leaf, model)
     modules = [node for _, node in nnx.iter_graph(model) if isinstance(node, nnx.Module)]

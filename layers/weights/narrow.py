@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,6 @@ from ..kernels import platform
 from ..kernels.choice import kernels_run
 from .matrix import Matrix, Narrow
 
-_Tree = TypeVar("_Tree")
 _SAMPLES = 256
 # The 16-bit copy of each float32 array that is still alive, by its id. None if it has no exact one.
 _copies: dict[int, Array | None] = {}
@@ -66,7 +65,7 @@ def _copy_of(node: Any) -> Array | None:
     return _copies[id(wide)]
 
 
-def narrowed(tree: _Tree) -> _Tree:
+def narrowed[Tree](tree: Tree) -> Tree:
     """A view in which each float32 matrix that has an exact 16-bit copy is that copy. Each array is examined once."""
     nodes, structure = jax.tree.flatten(tree, is_leaf=_is_matrix)
     copies = list(map(_copy_of, nodes))

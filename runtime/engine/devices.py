@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,9 +13,6 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from ...decoding.model import Model, ModelSpec
 from ...decoding.partition import Partitioned, Skeleton, map_arrays
 from ...layers.sharding import set_gates_apart, weight_shardings
-
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,11 +29,11 @@ class Replica:
     mesh: Mesh | None = None
 
 
-def outside_mesh(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+def outside_mesh[**Arguments, Result](function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Runs a function outside a training loop's `jax.set_mesh`, under which every program spans that whole mesh."""
 
     @functools.wraps(function)
-    def wrapped(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
+    def wrapped(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
         with jax.set_mesh(None):
             return function(*arguments, **options)
 
