@@ -7,7 +7,8 @@ JAX_PLATFORMS=cpu python benchmarks/compiled.py translate best-of-n --layers 2
 import argparse
 import functools
 import pathlib
-from typing import Any
+from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 import numpy as np
@@ -21,9 +22,8 @@ import decodax
 from decodax.decoding.loop import stride_of
 from decodax.layers.cache.keys import Stored
 from decodax.layers.kernels import platform
-from decodax.runtime.engine import programs, shapes
+from decodax.runtime.engine import prefill, programs, shapes
 from decodax.runtime.engine.devices import replicas
-from decodax.runtime.engine.prefill import Prefiller
 from decodax.runtime.models.stacks import as_model
 from decodax.runtime.text.batches import inputs_of
 
@@ -42,6 +42,7 @@ platform_name: "CUDA" dnn_version_info { major: 9 minor: 10 } runtime_version { 
 device_description_str: "NVIDIA H100 80GB HBM3"
 """
 BYTES_A_SECOND = 3.35e12
+# Assumed, not measured.
 SECONDS_A_KERNEL = 1e-6
 SECONDS_A_WAIT = 20e-6
 
@@ -61,9 +62,17 @@ def _compiled(device: Any, program: Any, *arguments: Any, **static: Any) -> Any:
     return program.compiled(*outlines, **static)
 
 
-def report(name: str, device: Any, arguments: argparse.Namespace) -> None:
-    workload = WORKLOADS[name]
-    generator = _generator(workload, arguments)
+class Compiled(NamedTuple):
+    """The programs of a workload's first lane, and the shapes of its state."""
+
+    prefill: Any
+    advance: Any
+    results: Any
+    state: Any
+    stride: int
+
+
+def compile_workload(workload: Workload, generator: decodax.Generator, device: Any) -> Compiled:
     [replica] = replicas(as_model(generator.model), None)
     pipeline = generator.pipeline(None, **workload.options)
     inputs = workload.random_inputs()[: 1 if workload.one_call_each else None]
@@ -71,32 +80,43 @@ def report(name: str, device: Any, arguments: argparse.Namespace) -> None:
     shape, requests = next(shapes.groups(replica.spec, job.plan, job.requests))
     slots = shapes.slots_for(shape, job.plan, len(requests), None)
     rows = shapes.staged_for(shape, slots)
-    staged = Prefiller(replica, pipeline.kept).outline(shape, rows, requests[:rows])
+    with mock.patch.object(prefill._prefill, "eval_shape", wraps=prefill._prefill.eval_shape) as outlined:
+        staged = prefill.Prefiller(replica, pipeline.kept).outline(shape, rows, requests[:rows])
     plan = job.plan.replace(steps=shape.capacity.steps)
     state = programs.start.eval_shape(plan, replica.model, staged, np.int32(0), mesh=None, count=slots)
-    build = functools.partial(_compiled, device)
     stride = stride_of(plan)
     limits = (np.ones(slots, bool), np.int32(1), np.int32(1))
-    advance = build(programs.advance, plan, replica.model, state, *limits, mesh=None, stride=stride)
-    results = build(programs.results, plan, state.replace(cache=None, processor_state=None, history=None))
-    if arguments.dump:
-        pathlib.Path(arguments.dump, f"{name}.hlo").write_text(advance.as_text())
-
-    program = Program(advance.as_text())
-    body = program.main_loop()
-    kernels = len(program.kernels(body)) // stride
-    waits = (1 + program.waits(body)) / stride
-    moved = sum(map(program.bytes_moved, program.kernels(body))) / stride
-    least = max(moved / BYTES_A_SECOND, kernels * SECONDS_A_KERNEL) + waits * SECONDS_A_WAIT
-    parts = jax.tree.leaves(state.cache, is_leaf=lambda node: isinstance(node, Stored))
-    copies = program.copies({part.keys.size for part in parts if isinstance(part, Stored)})
-    tf32 = program.products_left_to_tf32() if jax.tree.leaves(generator.model)[0].dtype == np.float32 else ""
-    print(
-        f"| {name} | {slots} | {kernels} | {waits:g} | {moved / 1e6:.0f} "
-        f"| {advance.memory_analysis().temp_size_in_bytes / 1e6:.0f} | {least * 1e3:.2f} "
-        f"| {tf32} | {copies} | {Program(results.as_text()).waits()} |",
-        flush=True,
+    build = functools.partial(_compiled, device)
+    return Compiled(
+        prefill=build(prefill._prefill, *outlined.call_args.args, **outlined.call_args.kwargs),
+        advance=build(programs.advance, plan, replica.model, state, *limits, mesh=None, stride=stride),
+        results=build(programs.results, plan, state.replace(cache=None, processor_state=None, history=None)),
+        state=state,
+        stride=stride,
     )
+
+
+def counts(compiled: Compiled, in_float32: bool) -> dict[str, Any]:
+    """A row of the report. The first six counts are those of one step."""
+    advance = Program(compiled.advance.as_text())
+    prefilling = Program(compiled.prefill.as_text())
+    body = advance.main_loop()
+    kernels = len(advance.kernels(body)) // compiled.stride
+    waits = (1 + advance.waits(body)) / compiled.stride
+    moved = sum(map(advance.bytes_moved, advance.kernels(body))) / compiled.stride
+    least = max(moved / BYTES_A_SECOND, kernels * SECONDS_A_KERNEL) + waits * SECONDS_A_WAIT
+    parts = jax.tree.leaves(compiled.state.cache, is_leaf=lambda node: isinstance(node, Stored))
+    return {
+        "kernels": kernels,
+        "waits": waits,
+        "MB moved": round(moved / 1e6),
+        "temporary MB": round(compiled.advance.memory_analysis().temp_size_in_bytes / 1e6),
+        "least ms": round(least * 1e3, 2),
+        "copies of the cache": advance.copies({part.keys.size for part in parts if isinstance(part, Stored)} - {0}),
+        "TF32 products": advance.products_left_to_tf32() + prefilling.products_left_to_tf32() if in_float32 else "",
+        "loops that wait in prefill": prefilling.waits(),
+        "in backtracking": Program(compiled.results.as_text()).waits(),
+    }
 
 
 def main() -> None:
@@ -110,13 +130,15 @@ def main() -> None:
     platform.current = platform.accelerator
     platform.what_pallas_lacks = lambda: None
     [device] = topologies.get_topology_desc("h100", "cuda", target_config=H100, topology="1x1x1").devices
-    print(
-        "| workload | slots | kernels | waits | MB moved | temporary MB | least ms "
-        "| TF32 products | copies of the cache | waits in backtracking |"
-    )
-    print("|---" * 10 + "|")
-    for name in arguments.workloads:
-        report(name, device, arguments)
+    for index, name in enumerate(arguments.workloads):
+        workload = WORKLOADS[name]
+        compiled = compile_workload(workload, _generator(workload, arguments), device)
+        if arguments.dump:
+            pathlib.Path(arguments.dump, f"{name}.hlo").write_text(compiled.advance.as_text(), encoding="utf-8")
+        row = {"workload": name} | counts(compiled, (arguments.dtype or workload.dtype) == "float32")
+        if not index:
+            print("| " + " | ".join(row) + " |\n" + "|---" * len(row) + "|")
+        print("| " + " | ".join(map(str, row.values())) + " |", flush=True)
 
 
 if __name__ == "__main__":

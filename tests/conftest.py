@@ -1,3 +1,4 @@
+import importlib.util
 import itertools
 import os
 import pathlib
@@ -7,6 +8,7 @@ import hypothesis
 import jax
 import jaxtyping
 import pytest
+from jaxtyping import _import_hook
 
 # Tiny models spend their time compiling, not running.
 os.environ.setdefault(
@@ -24,6 +26,10 @@ _WITH_ARRAYS = ["decoding", "runtime.engine", "runtime.models", "runtime.tools",
 _LAYERS = pathlib.Path(__file__).parents[1] / "layers"
 _WITH_ARRAYS += [f"layers.{path.stem}" for path in _LAYERS.glob("[a-z]*") if path.stem != "kernels"]
 _WITH_ARRAYS += ["layers.kernels.gpu", "layers.kernels.products"]
+# jaxtyping 0.3.11's hook was written for the signatures that these two had before Python 3.15.
+_to_code = _import_hook._JaxtypingLoader.source_to_code
+_import_hook._JaxtypingLoader.source_to_code = lambda loader, data, path, _name: _to_code(loader, data, path)
+_import_hook.cache_from_source = lambda path, _debug, **options: importlib.util.cache_from_source(path, **options)
 jaxtyping.install_import_hook([f"decodax.{name}" for name in _WITH_ARRAYS], "shapes.check")
 
 hypothesis.settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
