@@ -72,7 +72,7 @@ def test_other_stop_strings_and_token_lists_compile_nothing():
     ],
 )
 def test_a_search_that_grows_equals_one_with_room_from_the_start(config, search, monkeypatch):
-    monkeypatch.setattr(shapes, "_first_steps", lambda plan: 8)
+    monkeypatch.setattr(shapes, "_first_steps", lambda *_: 8)
     model = tiny.model(config)
     search = search.override(max_new_tokens=40)
     item = tiny.ids(11).tolist()
