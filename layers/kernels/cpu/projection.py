@@ -26,6 +26,7 @@ _CHUNK_BYTES = 384 * 1024
 _BLOCK_BYTES = 256 * 1024
 _FETCH_AHEAD = 1024
 _FEW_PRODUCTS = 100_000
+_CHUNK_PRODUCTS = 2_000_000
 _PER_REGISTER = {"floats": LANES, "pairs": 2 * LANES, "shorts": 2 * LANES, "bytes": 4 * LANES}
 _KIND_OF_INPUT = {types.float32: "floats", types.uint16: "pairs", types.int16: "shorts", types.int8: "bytes"}
 
@@ -123,7 +124,11 @@ def _list_used(used: Any, order: Any) -> int:
 def _chunks(rows: int, weight: Any) -> int:
     if rows * weight.size < _FEW_PRODUCTS:
         return 1
-    return min(max(weight.size * weight.itemsize // _CHUNK_BYTES, 2 * ffi.WORKERS), len(weight) // STRIP)
+    # Threads finish together if they get equally many chunks, and none is long.
+    for_cache = weight.size * weight.itemsize // _CHUNK_BYTES
+    for_balance = min(rows * weight.size // _CHUNK_PRODUCTS, 16 * ffi.WORKERS)
+    each = max(-(-max(for_cache, for_balance) // ffi.WORKERS), 2)
+    return min(each * ffi.WORKERS, len(weight) // STRIP)
 
 
 @compiled
