@@ -25,7 +25,6 @@ DTYPES = {
     "long-prompt": "float32",
     "llama-1b": "bfloat16",
     "best-of-n": "float32",
-    "greedy-one": "float32",
 }
 ENGINES = ("decodax", "decodax-pallas", "transformers", "transformers-compiled")
 _DEVICE = "import jax; print(jax.devices()[0].device_kind)"

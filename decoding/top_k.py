@@ -11,7 +11,7 @@ def top_k(
     values: Float[Array, "batch width"], count: int
 ) -> tuple[Float[Array, "batch count"], Int[Array, "batch count"]]:
     """The largest values, in order, and their indices."""
-    # Slicing top_k's result makes XLA sort the whole row. One barrier on the pair crashes jax 0.10 on a mesh.
+    # Slicing top_k's result makes XLA sort the whole row. One barrier on the pair has crashed XLA on a mesh.
     largest, index = jax.lax.top_k(values, count)
     return jax.lax.optimization_barrier(largest), jax.lax.optimization_barrier(index)
 

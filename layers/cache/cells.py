@@ -12,10 +12,8 @@ from flax import struct
 from jaxtyping import Array, Bool, Int
 
 from ..checks import AnyArray
+from ..kernels import platform
 from ..tokens import Tokens
-
-# From this many beams on, reading by index is faster than masking.
-WIDE = 32
 
 
 def cells_for(tokens: int, window: int | None) -> int:
@@ -75,7 +73,7 @@ class CellTable(struct.PyTreeNode):
         """The table with a generated part that each input's beams share."""
         batch = len(self.prompt)
         kept_steps = cells_for(steps, self.window)
-        if num_beams >= WIDE:
+        if num_beams >= platform.current().wide_beams:
             table = self._with_generated(batch, kept_steps)
             return table.replace(ancestors=jnp.zeros((batch, num_beams, kept_steps), jnp.int32))
         capacity = num_beams * kept_steps

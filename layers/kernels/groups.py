@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from . import platform
 from .choice import kernel_or_reference
 
 _GROUP = 128
@@ -23,8 +24,10 @@ def grouped(scores: Float[Array, "rows vocab"]) -> Float[Array, "rows groups gro
 # Without their barriers, XLA merges these with a reduction over the groups, which is slower and cannot be shared.
 def _maxima_reference(scores: Any) -> Any:
     groups = grouped(scores)
-    # On the CPU, jax 0.11's maximum passes over a NaN.
-    return jax.lax.optimization_barrier(jnp.where(jnp.isnan(groups).any(axis=2), jnp.nan, groups.max(axis=2)))
+    maxima = groups.max(axis=2)
+    if platform.current().maximum_drops_nan:
+        maxima = jnp.where(jnp.isnan(groups).any(axis=2), jnp.nan, maxima)
+    return jax.lax.optimization_barrier(maxima)
 
 
 def _totals_reference(scores: Any, shifts: Any) -> Any:

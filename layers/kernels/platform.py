@@ -17,6 +17,8 @@ class Platform:
         step_rows: The most rows (inputs × beams) that are worth putting in one step.
         prefill_tokens: About how many tokens to prefill in one call.
         products_at_once: About how many multiplications to make before returning to Python, which heeds Ctrl-C.
+        wide_beams: From this many beams on, each reads its ancestors by index. A mask costs the square of the beams.
+        maximum_drops_nan: XLA's maximum passes over a NaN, so finding one takes a pass of its own.
         float32_cache: Keep keys and values in float32, whatever the weights are.
         narrows_weights: Decode from 16-bit copies of the float32 matrices that lose nothing by it.
         interprets_kernels: Run Pallas kernels in the interpreter.
@@ -29,6 +31,8 @@ class Platform:
     step_rows: int
     prefill_tokens: int
     products_at_once: int
+    wide_beams: int
+    maximum_drops_nan: bool
     float32_cache: bool
     narrows_weights: bool
     interprets_kernels: bool
@@ -45,6 +49,8 @@ def cpu() -> Platform:
         step_rows=64,
         prefill_tokens=512,
         products_at_once=10**11,
+        wide_beams=32,
+        maximum_drops_nan=jax.__version_info__ < (0, 12, 2),
         # The attention kernel reads nothing else.
         float32_cache=True,
         narrows_weights=True,
@@ -61,6 +67,9 @@ def accelerator() -> Platform:
         step_rows=512,
         prefill_tokens=4096,
         products_at_once=4 * 10**12,
+        # Reading by index copies the keys, so it serves only where the mask would fill the memory.
+        wide_beams=128,
+        maximum_drops_nan=False,
         float32_cache=False,
         narrows_weights=False,
         interprets_kernels=False,

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int8
 
 from ..checks import AnyArray
+from . import platform
 from .choice import kernel_or_reference
 
 # The kernels work on several outputs at once.
@@ -28,8 +29,10 @@ def _float_reference(x: Any, used: Any, weight: Any) -> Any:
 
 
 def _int8_reference(x: Any, used: Any, integers: Any, scale: Any) -> Any:
-    # On the CPU, jax 0.11's maximum passes over a NaN, which rounding would then lose.
-    steps = jnp.where(jnp.isnan(x).any(axis=1, keepdims=True), jnp.nan, int8_steps(x))
+    steps = int8_steps(x)
+    if platform.current().maximum_drops_nan:
+        # Rounding would lose the NaN too.
+        steps = jnp.where(jnp.isnan(x).any(axis=1, keepdims=True), jnp.nan, steps)
     rounded = jnp.round(x / steps).astype(jnp.int8)
     return jnp.einsum("ri,oi->ro", rounded, integers, preferred_element_type=jnp.int32) * steps * scale.T
 

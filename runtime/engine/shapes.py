@@ -11,7 +11,6 @@ from collections.abc import Iterator, Sequence
 
 from ...decoding.model import Capacity, ModelSpec
 from ...decoding.plan import Plan
-from ...decoding.settings import UNLIMITED
 from ...layers.kernels import platform
 from .requests import Request
 
@@ -72,12 +71,13 @@ def _can_grow(spec: ModelSpec, plan: Plan, request: Request) -> bool:
     return spec.grows and not has_step_axis and not drafts_in_window
 
 
-def _first_steps(plan: Plan, width: int, is_coarse: bool) -> int:
+def _first_steps(plan: Plan, width: int, limit: int, is_coarse: bool) -> int:
+    """How many steps a search that can grow starts with, after `width` tokens and under a `limit`."""
     if drafted := plan.search.prompt_lookup_num_tokens:
         return coarse(2 * drafted)
     if not is_coarse:
         # The cells for new tokens start at about twice those that are filled already.
-        return min(bucket(2 * max(width, 32) // plan.strategy.num_rows, 16, fine_from=UNLIMITED), 128)
+        return bucket(min(2 * max(width, 32) // plan.strategy.num_rows, limit, 128), 16)
     return min(max(bucket(_FIRST_CELLS // plan.strategy.num_rows), 16), 128)
 
 
@@ -145,7 +145,8 @@ def groups(spec: ModelSpec, plan: Plan, requests: Sequence[Request]) -> Iterator
                 continue
         found.append((capacity, group))
     for capacity, group in found:
-        first_steps = _first_steps(plan, capacity.source + capacity.prompt, is_coarse) if grows else 0
+        limit = max(request.steps for request in group)
+        first_steps = _first_steps(plan, capacity.source + capacity.prompt, limit, is_coarse) if grows else 0
         capacity = dataclasses.replace(capacity, steps=max(steps, first_steps))
         yield (
             Shape(capacity=capacity, bias_shape=bias_shape_of(group, capacity), grows=grows, is_coarse=is_coarse),

@@ -5,7 +5,7 @@ import tiny
 
 import decodax
 from decodax.decoding.cache import fork
-from decodax.layers.cache.cells import WIDE
+from decodax.layers.kernels import platform
 
 WINDOWED = tiny.DECODER.override(layer_masks=[decodax.SlidingWindow(size=4), decodax.Causal()], positions=tiny.RELATIVE)
 PREFIXES = [[5, 6], [7, 8, 9, 10, 11, 12]]
@@ -14,7 +14,9 @@ PREFIXES = [[5, 6], [7, 8, 9, 10, 11, 12]]
 @pytest.mark.parametrize("config", [tiny.DECODER, WINDOWED])
 def test_wide_beams_have_the_log_probs_and_attention_of_a_pass_without_them(config):
     model = tiny.model(config)
-    search = decodax.BeamSearch(num_beams=WIDE, num_return_sequences=6, max_new_tokens=13, output_attentions=True)
+    search = decodax.BeamSearch(
+        num_beams=platform.cpu().wide_beams, num_return_sequences=6, max_new_tokens=13, output_attentions=True
+    )
     hyps = tiny.search(model, PREFIXES, search)
     tiny.assert_rescored(hyps, PREFIXES, lambda ids: tiny.full_pass(model, ids))
     whole = [PREFIXES[1] + hyps.tokens[1, 5, :-1].tolist()]

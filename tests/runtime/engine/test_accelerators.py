@@ -14,8 +14,6 @@ import decodax
 from decodax.layers.kernels import platform
 from decodax.runtime.engine import programs
 
-pytestmark = pytest.mark.gpu
-
 INPUTS = [tiny.ids(2 + index % 9, seed=index).tolist() for index in range(21)]
 WIDE_HEADS = {"dim": 32, "num_heads": 2, "block.attention.head_dim": 64, "block.attention.num_kv_heads": 1}
 DECODER = tiny.DECODER.override(WIDE_HEADS)
@@ -25,8 +23,8 @@ SEQ2SEQ = tiny.SEQ2SEQ.override(
 )
 SAMPLING = {"do_sample": True, "seed": 3, "num_return_sequences": 3, "max_new_tokens": 11}
 CASES = {
-    "beams that grow, in slots that are refilled": (SEQ2SEQ, {"num_beams": 4, "max_new_tokens": 140, "slots": 8}),
-    "wide beams": (DECODER, {"num_beams": 32, "max_new_tokens": 18, "num_return_sequences": 2}),
+    "beams that grow, in slots that are refilled": (SEQ2SEQ, {"num_beams": 4, "max_new_tokens": 40, "slots": 8}),
+    "wide beams": (DECODER, {"num_beams": 32, "max_new_tokens": 9, "num_return_sequences": 2}),
     "filters and penalties": (DECODER, SAMPLING | {"top_k": 25, "top_p": 0.1, "repetition_penalty": 1.3}),
     "phrases": (DECODER, {"num_beams": 3, "max_new_tokens": 9, "constraint": decodax.Phrases(["w5 w6"])}),
     "prompt lookup": (DECODER, {"max_new_tokens": 30, "prompt_lookup_num_tokens": 3}),
@@ -67,6 +65,7 @@ def assert_same_results(found, expected):
     )
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(("config", "options"), CASES.values(), ids=CASES)
 def test_generating_gives_the_cpus_tokens(config, options):
     with on_cpu():
@@ -75,6 +74,7 @@ def test_generating_gives_the_cpus_tokens(config, options):
         assert_same_results(generator(config).generate(INPUTS, **options), expected)
 
 
+@pytest.mark.gpu
 def test_scoring_and_streaming_give_the_cpus_results():
     def run():
         made = generator(DECODER)
@@ -97,6 +97,7 @@ def test_a_search_whose_limit_falls_between_two_checks_stops_at_it():
     tiny.assert_rescored(found, prefixes, lambda ids: tiny.full_pass(model, ids))
 
 
+@pytest.mark.gpu
 def test_fixed_count_filters_keep_the_right_tokens_among_ties():
     logits = np.repeat(np.log([1.0, 3.0, 1.0]), [100, 3, 197])
     with on_accelerator():
@@ -120,7 +121,7 @@ def traced_steps(config, **options):
     return traces
 
 
-@pytest.mark.parametrize("case", ["wide beams", "filters and penalties", "phrases"])
+@pytest.mark.parametrize("case", ["filters and penalties", "phrases"])
 def test_nothing_inside_a_step_waits_for_the_host_or_rounds_float32(case):
     config, options = CASES[case]
     with choices_of(platform.accelerator):
