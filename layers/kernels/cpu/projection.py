@@ -18,8 +18,8 @@ from .host import LANES
 from .vectors import as_floats, broadcast, load, multiply_add, prefetch, run_of, store, totals, zeros
 
 # A tile of sums, its weights and one input fill the registers.
-STRIP = 3 if host.REGISTERS == 16 else min(6, LANES)
-_TILE_ROWS = 4
+_HAS_FEW_REGISTERS = host.REGISTERS == 16
+STRIP = 3 if _HAS_FEW_REGISTERS else min(6, LANES)
 _CACHE_LINE = 64
 # The weights in a chunk, and the inputs that meet them at one time, share the second-level cache.
 _CHUNK_BYTES = 384 * 1024
@@ -86,27 +86,31 @@ def _multiply(chunk: int, chunks: int, x: Any, used: Any, order: Any, weight: An
             y[row, start:end] = 0
     count = order[len(y)]
     row_bytes = inputs * weight.itemsize
-    block = max(1, _BLOCK_BYTES // (x.strides[0] * _TILE_ROWS)) * _TILE_ROWS
+    # A product of 16-bit integers needs a register of its own, which a fourth row would not leave.
+    tile_rows = 3 if _HAS_FEW_REGISTERS and x.itemsize == 2 else 4
+    block = max(1, _BLOCK_BYTES // (x.strides[0] * tile_rows)) * tile_rows
     for low in range(0, count, block):
         high = min(low + block, count)
         # The tiles of one strip share the fetching of a later one.
-        share = STRIP * row_bytes // -(-(high - low) // _TILE_ROWS)
+        share = STRIP * row_bytes // -(-(high - low) // tile_rows)
         stride = share * 4 * LANES // (inputs * x.itemsize)
         for wanted in range(start, end, STRIP):
             # The last strip moves back to fit, and writes some outputs a second time.
             first = min(wanted, outputs - STRIP)
             ahead = (first + STRIP) * row_bytes + _FETCH_AHEAD
-            for row in range(low, high, _TILE_ROWS):
+            for row in range(low, high, tile_rows):
                 fetch = (ahead, stride)
                 ahead += share
                 if high - row == 1:
                     _write_tile(x, (row,), (order[row],), weight, first, fetch, scales, y)
                 elif high - row == 2:
                     _write_tile(x, (row, row + 1), (order[row], order[row + 1]), weight, first, fetch, scales, y)
+                elif high - row == 3 or tile_rows == 3:
+                    places = (order[row], order[row + 1], order[row + 2])
+                    _write_tile(x, (row, row + 1, row + 2), places, weight, first, fetch, scales, y)
                 else:
-                    last = min(row + 3, high - 1)
-                    places = (order[row], order[row + 1], order[row + 2], order[last])
-                    _write_tile(x, (row, row + 1, row + 2, last), places, weight, first, fetch, scales, y)
+                    places = (order[row], order[row + 1], order[row + 2], order[row + 3])
+                    _write_tile(x, (row, row + 1, row + 2, row + 3), places, weight, first, fetch, scales, y)
 
 
 @compiled
