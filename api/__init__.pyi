@@ -19,6 +19,7 @@ from .configs.masks import MaskFunction as MaskFunction
 from .configs.masks import PrefixLM as PrefixLM
 from .configs.masks import SameSegment as SameSegment
 from .configs.masks import SlidingWindow as SlidingWindow
+from .configs.models import AudioEncoderConfig as AudioEncoderConfig
 from .configs.models import DecoderConfig as DecoderConfig
 from .configs.models import EncoderConfig as EncoderConfig
 from .configs.models import EncoderDecoderConfig as EncoderDecoderConfig
@@ -35,6 +36,7 @@ from .configs.search import Search as Search
 from .configs.serialization import from_json as from_json
 from .configs.serialization import register as register
 from .configs.serialization import to_json as to_json
+from .configs.speech import TimestampRules as TimestampRules
 from .decoding.forced import score as score
 from .decoding.hypotheses import Hypotheses as Hypotheses
 from .decoding.metrics import Metrics as Metrics
@@ -62,6 +64,7 @@ from .layers.attention.standalone import attend as attend
 from .layers.cache.standalone import AttentionCache as AttentionCache
 from .layers.cache.states import DecoderStates as DecoderStates
 from .layers.kernels.choice import plain_jax as plain_jax
+from .layers.models.audio_encoder import AudioEncoder as AudioEncoder
 from .layers.models.decoder import Decoder as Decoder
 from .layers.models.encoder import Encoder as Encoder
 from .layers.models.loss import shift_targets as shift_targets
@@ -81,6 +84,9 @@ from .runtime.generator import load as load
 from .runtime.models.ensemble import Ensemble as Ensemble
 from .runtime.models.step_model import StepModel as StepModel
 from .runtime.results import Result as Result
+from .runtime.speech.features import log_mel as log_mel
+from .runtime.speech.transcript import Segment as Segment
+from .runtime.speech.transcript import Transcript as Transcript
 from .runtime.tools.calibration import calibrate_entropy as calibrate_entropy
 from .runtime.tools.checking import DecoderMismatch as DecoderMismatch
 from .runtime.tools.checking import check_decoder as check_decoder

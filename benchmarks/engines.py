@@ -1,6 +1,7 @@
 """One engine in its own process: reads a job, then runs it once for each further line of standard input."""
 
 import functools
+import itertools
 import json
 import os
 import pathlib
@@ -8,7 +9,10 @@ import resource
 import sys
 import time
 from collections.abc import Callable
+from concurrent import futures
 from typing import Any
+
+import numpy as np
 
 Rows = list[list[int]]
 Engine = Callable[[Rows], Rows]
@@ -23,10 +27,14 @@ def with_backend(backend: str, has_encoder: bool) -> dict[str, str]:
 def load_decodax(model: str, options: dict[str, Any], dtype: str = "float32", backend: str = "auto") -> Engine:
     import decodax
 
-    generator = decodax.load(model, dtype=dtype)
+    overrides = None
     if backend != "auto":
-        overrides = with_backend(backend, hasattr(generator.model, "encoder"))
-        generator = decodax.load(model, dtype=dtype, overrides=overrides)
+        from decodax.pretrained.files import CONFIG, Files
+
+        overrides = with_backend(backend, Files(model, None).json(CONFIG).get("is_encoder_decoder", False))
+    generator = decodax.load(model, dtype=dtype, overrides=overrides)
+    if "language" in options:
+        return lambda paths: [one.tokens for one in generator.transcribe([np.load(path) for path in paths], **options)]
     return lambda rows: [result.tokens for results in generator.generate(rows, **options) for result in results]
 
 
@@ -81,8 +89,43 @@ def convert(model: str) -> None:
     import ctranslate2
 
     if not (converted(model) / "model.bin").exists():
-        converter = ctranslate2.converters.TransformersConverter(model)
+        converter = ctranslate2.converters.TransformersConverter(model, copy_files=["tokenizer.json"])
         converter.convert(str(converted(model)), quantization="float32", force=True)
+
+
+def load_faster_whisper(
+    model: str, options: dict[str, Any], dtype: str = "float32", streams: int = 1, batched: bool = False
+) -> Engine:
+    import faster_whisper
+
+    threads = max(1, (os.cpu_count() or 1) // streams)
+    engine = faster_whisper.WhisperModel(
+        str(converted(model)), device="cpu", compute_type=dtype, cpu_threads=threads, num_workers=streams
+    )
+    eos = engine.hf_tokenizer.token_to_id("<|endoftext|>")
+    common = {"beam_size": options["num_beams"], "language": options["language"]}
+    common["without_timestamps"] = not options["timestamps"]
+
+    def text_tokens(segments: Any) -> list[int]:
+        return [token for segment in segments for token in segment.tokens if token < eos]
+
+    def one(path: str) -> list[int]:
+        segments, _ = engine.transcribe(np.load(path), **common)
+        return text_tokens(segments)
+
+    def apart(paths: list[str]) -> Rows:
+        with futures.ThreadPoolExecutor(streams) as pool:
+            return list(pool.map(one, paths))
+
+    def together(paths: list[str]) -> Rows:
+        clips = [np.load(path) for path in paths]
+        edges = np.cumsum([0, *map(len, clips)]) / 16000
+        spans = [{"start": start, "end": end} for start, end in itertools.pairwise(edges)]
+        pipeline = faster_whisper.BatchedInferencePipeline(engine)
+        segments, _ = pipeline.transcribe(np.concatenate(clips), clip_timestamps=spans, batch_size=16, **common)
+        return [text_tokens([segment]) for segment in segments]
+
+    return together if batched else apart
 
 
 def load_ctranslate2(
@@ -133,6 +176,7 @@ def load_ctranslate2(
 
 
 LOADERS = {"decodax": load_decodax, "transformers": load_transformers, "ctranslate2": load_ctranslate2}
+LOADERS["faster-whisper"] = load_faster_whisper
 LOADERS["transformers-compiled"] = load_transformers
 LOADERS["decodax-pallas"] = functools.partial(load_decodax, backend="pallas")
 

@@ -16,7 +16,7 @@ import threading
 import time
 from typing import Any
 
-from workloads import WORKLOADS, Workload
+from workloads import WHISPER, WORKLOADS, Workload
 
 ENGINES = str(pathlib.Path(__file__).with_name("engines.py"))
 HEADER = (
@@ -71,6 +71,10 @@ class Worker:
 
 def settings(engine: str, workload: Workload, mkl: bool = False) -> list[dict[str, Any]]:
     """Every setting worth trying; the fastest is the one compared."""
+    if engine == "faster-whisper":
+        # For one long recording, its batches would need a detector of speech, and forgo the earlier text.
+        grid = [(1, False)] if workload.joined else [(1, False), (2, False), (1, True)]
+        return [{"streams": streams, "batched": batched} for streams, batched in grid]
     if engine != "ctranslate2":
         return [{} if engine.startswith("decodax") else {"compiled": engine.endswith("compiled")}]
     alone = workload.one_call_each or workload.count == 1
@@ -94,8 +98,8 @@ def fastest(python: str, job: dict[str, Any], candidates: list[dict[str, Any]]) 
     return best
 
 
-def job_of(name: str, dtype: str | None, random_weights: str | None = None, texts: Any = None) -> dict[str, Any]:
-    """What every engine is to do: on `texts`, or on random ids, with weights that it writes to `random_weights`."""
+def job_of(name: str, dtype: str | None, random_weights: str | None = None, inputs: Any = None) -> dict[str, Any]:
+    """What every engine is to do: on `inputs`, or on random ids, with weights that it writes to `random_weights`."""
     workload = WORKLOADS[name]
     if random_weights:
         script = pathlib.Path(__file__).with_name("random_weights.py")
@@ -103,7 +107,7 @@ def job_of(name: str, dtype: str | None, random_weights: str | None = None, text
     return {
         "model": random_weights or workload.model,
         "options": workload.options,
-        "inputs": workload.random_inputs() if random_weights else workload.inputs(*texts),
+        "inputs": workload.random_inputs() if random_weights else inputs,
         "one_call_each": workload.one_call_each,
         "dtype": dtype or workload.dtype,
     }
@@ -118,6 +122,7 @@ def rows_of(name: str, workers: list[Worker], rounds: int, ceilings: Any = None)
     # Samples can agree only in their lengths.
     compared = len if workload.options.get("do_sample") else list
     is_plain = first.job["dtype"] == "float32" and "prompt_lookup_num_tokens" not in workload.options
+    is_plain &= workload.model != WHISPER
     rows = []
     for worker in workers:
         worker.close()
@@ -136,12 +141,20 @@ def rows_of(name: str, workers: list[Worker], rounds: int, ceilings: Any = None)
 
 def measure(name: str, arguments: argparse.Namespace, scratch: str) -> list[str]:
     workload = WORKLOADS[name]
-    texts = (arguments.sentences, arguments.articles, arguments.skip)
-    job = job_of(name, arguments.dtype, scratch if arguments.random_weights else None, texts)
+    engines = arguments.engines
+    if arguments.random_weights:
+        job = job_of(name, arguments.dtype, scratch)
+    elif workload.model == WHISPER:
+        job = job_of(name, arguments.dtype, inputs=workload.recordings(arguments.clips, scratch))
+        engines = ["faster-whisper" if engine == "ctranslate2" else engine for engine in engines]
+    else:
+        job = job_of(
+            name, arguments.dtype, inputs=workload.inputs(arguments.sentences, arguments.articles, arguments.skip)
+        )
     if "ctranslate2" in arguments.engines:
         subprocess.run([arguments.peer_python, ENGINES, workload.model], check=True)
     workers = []
-    for engine in arguments.engines:
+    for engine in engines:
         python = sys.executable if engine.startswith("decodax") else arguments.peer_python
         workers.append(fastest(python, job | {"engine": engine}, settings(engine, workload, arguments.try_mkl)))
     return rows_of(name, workers, arguments.rounds, arguments.ceilings)
@@ -152,6 +165,7 @@ def main() -> None:
     parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
     parser.add_argument("--sentences", help="English sentences, one a line")
     parser.add_argument("--articles", help="long English texts: JSON lines with the field `text`")
+    parser.add_argument("--clips", help="a folder of English speech, in FLAC files of up to 30 s")
     parser.add_argument("--skip", type=float, default=0, help="the share of each file to leave out at its start")
     parser.add_argument("--engines", nargs="+", default=["decodax", "ctranslate2"])
     parser.add_argument("--random_weights", action="store_true", help="needs no network or texts; not for CTranslate2")

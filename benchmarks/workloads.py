@@ -15,6 +15,7 @@ FLAN = "google/flan-t5-small"
 BART = "facebook/bart-large-cnn"
 GPT2 = "openai-community/gpt2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WHISPER = "openai/whisper-base"
 # It exists only with random weights.
 LLAMA_1B = "llama-1b"
 # Millions of weights that a token meets, in prefill and in a step.
@@ -41,6 +42,8 @@ class Workload:
     frame: tuple[str, str] = ("", "")
     # So many tokens of one more article stand before every input. A peer may cache them beforehand.
     shared: int = 0
+    # For speech: whether the clips are joined into one recording.
+    joined: bool = False
 
     def floor(self, inputs: list[list[int]], outputs: list[list[int]], gflops: float, gbps: float) -> float:
         """The seconds that its float32 projections need, in arithmetic or in reading their weights once a step."""
@@ -57,6 +60,22 @@ class Workload:
         random = np.random.default_rng(0)
         start = random.integers(3, 32000, self.shared).tolist()
         return [start + random.integers(3, 32000, self.input_length or 32).tolist() for _ in range(self.count)]
+
+    def recordings(self, clips: str | None, scratch: str) -> list[str]:
+        """The first clips of a folder, as .npy files of samples, so that every engine gets the same ones."""
+        from decodax.runtime.speech.audio import AudioReader
+
+        if clips is None:
+            raise SystemExit("this workload needs --clips")
+        found = []
+        for path in sorted(pathlib.Path(clips).glob("*.flac"))[: self.count]:
+            with AudioReader(path) as reader:
+                found.append(reader.read(0, 2**31))
+        found = [np.concatenate(found)] if self.joined else found
+        paths = [f"{scratch}/{index}.npy" for index in range(len(found))]
+        for path, samples in zip(paths, found, strict=True):
+            np.save(path, samples)
+        return paths
 
     def inputs(self, sentences: str | None, articles: str | None, skip: float) -> list[list[int]]:
         flag, path = ("--articles", articles) if self.input_length else ("--sentences", sentences)
@@ -88,6 +107,7 @@ _TRANSLATION = {"num_beams": 4, "max_new_tokens": 128, "early_stopping": True}
 # CTranslate2 cannot force tokens, so BART's own processors are off for every engine.
 _PLAIN_BART = {"no_repeat_ngram_size": 0, "forced_bos_token_id": None, "forced_eos_token_id": None}
 _NUCLEUS = {"do_sample": True, "num_return_sequences": 8, "top_p": 0.9, "top_k": 0}
+_SPEECH = {"num_beams": 5, "language": "en"}
 _REWRITE = (
     "<|im_start|>user\nRepeat this text, correcting only its spelling:\n\n",
     "<|im_end|>\n<|im_start|>assistant\n",
@@ -106,6 +126,8 @@ WORKLOADS = {
     "few-shot": Workload(model=SMOL, count=30, input_length=20, shared=600, options=_fixed(1, 16)),
     "translate-64-int8": Workload(model=T5, count=64, options=_TRANSLATION, dtype="int8"),
     "chat-one-int8": Workload(model=SMOL, count=1, input_length=32, options=_fixed(1, 64), dtype="int8"),
+    "transcribe": Workload(model=WHISPER, count=16, options=_SPEECH | {"timestamps": False}),
+    "transcribe-long": Workload(model=WHISPER, count=16, options=_SPEECH | {"timestamps": True}, joined=True),
     "rewrite": Workload(
         model=SMOL,
         count=4,

@@ -34,7 +34,7 @@ class NormConfig(Config):
 @register
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AttentionConfig(Config):
-    """ "AttentionConfig"-attention or cross-attention, by its place in the block.
+    """Self-attention or cross-attention, by its place in the block.
 
     Attributes:
         num_kv_heads: None gives each query head its own.

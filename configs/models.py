@@ -1,6 +1,7 @@
 """Configs of stacks and whole models."""
 
 import dataclasses
+from typing import ClassVar
 
 from .base import Config
 from .layers import AttentionConfig, BlockConfig, NormConfig
@@ -14,12 +15,11 @@ class StackConfig(Config):
     """What encoders and decoders share.
 
     Attributes:
-        layer_masks: "StackConfig"-attention masks, repeated in turn over the layers.
+        layer_masks: Self-attention masks, repeated in turn over the layers.
         max_positions: The longest sequence. None has no limit.
         output_dropout: Acts after the final norm.
     """
 
-    vocab_size: int
     dim: int
     num_layers: int
     num_heads: int
@@ -36,7 +36,7 @@ class StackConfig(Config):
     output_dropout: float = 0.0
 
     def validate(self) -> None:
-        self._at_least(1, "vocab_size", "dim", "num_layers", "num_heads", "max_positions")
+        self._at_least(1, "dim", "num_layers", "num_heads", "max_positions")
         self._rates("embedding_dropout", "output_dropout")
         if isinstance(self.positions, LearnedPositions) and self.max_positions is None:
             raise ValueError("learned positions need max_positions")
@@ -63,20 +63,61 @@ class StackConfig(Config):
         return self.block.override({"attention.mask": self.layer_masks[layer % len(self.layer_masks)]})
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TokenStackConfig(StackConfig):
+    """A stack that reads token ids."""
+
+    vocab_size: int
+
+    def validate(self) -> None:
+        self._at_least(1, "vocab_size")
+        super().validate()
+
+
+def _check_is_encoder(config: StackConfig) -> None:
+    if config.block.cross_attention is not None:
+        raise ValueError("an encoder has nothing to cross-attend to; leave block.cross_attention None")
+
+
 @register
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class EncoderConfig(StackConfig):
+class EncoderConfig(TokenStackConfig):
     """A stack that reads its whole input at once, and has no output head."""
 
     def validate(self) -> None:
         super().validate()
-        if self.block.cross_attention is not None:
-            raise ValueError("an encoder has nothing to cross-attend to; leave block.cross_attention None")
+        _check_is_encoder(self)
 
 
 @register
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class DecoderConfig(StackConfig):
+class AudioEncoderConfig(StackConfig):
+    """An encoder of log-mel frames. Two convolutions stand for the embedding, and give a position to every two frames.
+
+    Attributes:
+        max_positions: Half the frames of a window. Whisper's 1,500 are 30 seconds.
+    """
+
+    num_mel_bins: int = 80
+
+    frames_per_position: ClassVar[int] = 2
+
+    def validate(self) -> None:
+        super().validate()
+        _check_is_encoder(self)
+        self._at_least(1, "num_mel_bins")
+        if self.max_positions is None:
+            raise ValueError("an audio encoder needs max_positions, which sets the length of its window")
+
+    @property
+    def max_frames(self) -> int:
+        """How many frames a window has."""
+        return self.frames_per_position * (self.max_positions or 0)
+
+
+@register
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DecoderConfig(TokenStackConfig):
     """A decoder-only model, or half of an encoder-decoder.
 
     Attributes:
@@ -103,7 +144,7 @@ class DecoderConfig(StackConfig):
 class EncoderDecoderConfig(Config):
     """An encoder and its decoder. With `share_embeddings`, the encoder reads the decoder's embedding table."""
 
-    encoder: EncoderConfig
+    encoder: EncoderConfig | AudioEncoderConfig
     decoder: DecoderConfig
     share_embeddings: bool = True
     decoder_start_token_id: int = 0
@@ -115,7 +156,10 @@ class EncoderDecoderConfig(Config):
             raise ValueError("the decoder cannot see the encoder; set decoder.block.cross_attention=AttentionConfig()")
         if encoder.dim != decoder.dim:
             raise ValueError(f"encoder.dim={encoder.dim} must equal decoder.dim={decoder.dim}")
-        if self.share_embeddings and encoder.vocab_size != decoder.vocab_size:
+        if isinstance(encoder, AudioEncoderConfig):
+            if self.share_embeddings:
+                raise ValueError("an audio encoder has no embedding table; set share_embeddings=False")
+        elif self.share_embeddings and encoder.vocab_size != decoder.vocab_size:
             raise ValueError(
                 f"vocabularies of {encoder.vocab_size} and {decoder.vocab_size} need share_embeddings=False"
             )

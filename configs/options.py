@@ -17,6 +17,8 @@ INERT = (
     *("assistant_lookbehind", "target_lookbehind", "assistant_ensemble_weight", "speculation_type"),
     *("attn_implementation", "chat_format", "max_window_size", "trust_remote_code"),
 )
+# Keys of generation_config.json that only transcribing reads.
+OF_SPEECH = ("language", "task", "is_multilingual", "max_initial_timestamp_index")
 # Each with the value that turns it off. In a checkpoint, these filters act only when sampling.
 _UNSUPPORTED_FILTERS = {"top_h": None, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0}
 _UNSUPPORTED: dict[str, Any] = {
@@ -125,7 +127,7 @@ def _check_given(kind: type[Search], given: Mapping[str, Any], defaults: Mapping
 
 def _inherited(kind: type[Search], defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """The defaults that the strategy has a field for. Those of another strategy or rule lapse."""
-    harmless = (*given, *_FIELDS, *kind.field_names(), *INERT, *START_TOKENS, "do_sample")
+    harmless = (*given, *_FIELDS, *kind.field_names(), *INERT, *OF_SPEECH, *START_TOKENS, "do_sample")
     harmless += () if issubclass(kind, Sampling) else tuple(_UNSUPPORTED_FILTERS)
     for name, value in defaults.items():
         if name not in harmless and not name.startswith("_") and not _is_off(name, value):

@@ -2,7 +2,7 @@
 
 from .layers import AttentionConfig, BlockConfig, FeedForwardConfig, NormConfig
 from .masks import SlidingWindow
-from .models import DecoderConfig, EncoderConfig, EncoderDecoderConfig
+from .models import AudioEncoderConfig, DecoderConfig, EncoderConfig, EncoderDecoderConfig
 from .positions import LearnedPositions, RelativePositions
 
 _LAYER_NORM = NormConfig(kind="layer", epsilon=1e-5)
@@ -56,6 +56,34 @@ BART = _encoder_decoder(
     ),
     start=2,
     logit_bias=True,
+)
+
+_WHISPER_BLOCK = BlockConfig(
+    attention=_BIASED, feed_forward=FeedForwardConfig(hidden_dim=1536, bias=True), norm=_LAYER_NORM
+)
+
+WHISPER = EncoderDecoderConfig(
+    encoder=AudioEncoderConfig(
+        dim=384,
+        num_layers=4,
+        num_heads=6,
+        block=_WHISPER_BLOCK,
+        positions=LearnedPositions(),
+        max_positions=1500,
+        final_norm=_LAYER_NORM,
+    ),
+    decoder=DecoderConfig(
+        vocab_size=51865,
+        dim=384,
+        num_layers=4,
+        num_heads=6,
+        block=_WHISPER_BLOCK.override(cross_attention=_BIASED),
+        positions=LearnedPositions(),
+        max_positions=448,
+        final_norm=_LAYER_NORM,
+    ),
+    share_embeddings=False,
+    decoder_start_token_id=50257,
 )
 
 GPT2 = DecoderConfig(

@@ -17,6 +17,8 @@ class SourceSpec:
         max_positions: The longest source. None has no limit.
         bias_heads: How many heads a cross-attention bias may have beside 1. None if it takes no biases.
         start_token_id: What the decoder's prefix starts with, unless the caller says otherwise.
+        stride: How many rows of a source make one of the positions that cross-attention sees.
+        is_audio: Whether its features are log-mel frames.
     """
 
     vocab_size: int | None
@@ -24,6 +26,12 @@ class SourceSpec:
     max_positions: int | None
     bias_heads: int | None
     start_token_id: int | None
+    stride: int = 1
+    is_audio: bool = False
+
+    def positions_of(self, length: int) -> int:
+        """How many positions cross-attention sees of a source with this many rows."""
+        return -(-length // self.stride)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

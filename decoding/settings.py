@@ -58,12 +58,12 @@ class Settings(struct.PyTreeNode):
     def with_key(self, key: Any, first: int = 0) -> "Settings":
         """Takes a JAX key for each row, or one from which each derives its own by its index, counted from `first`."""
         rows = len(self.max_length)
-        data = _key_data(key, rows)
+        data = key_data(key, rows)
         index = np.arange(first, first + rows, dtype=np.int32) if data.ndim == 1 else np.zeros(rows, np.int32)
         return self.replace(key=(jnp if is_traced(data) else np).broadcast_to(data, (rows, 2)), key_index=index)
 
 
-def _key_data(key: Any, rows: int) -> Any:
+def key_data(key: Any, rows: int) -> Any:
     """The bits of one key [2], or of one for each row [rows, 2]."""
     keys = key
     try:

@@ -61,19 +61,19 @@ class Vocabulary(abc.ABC):
         return Frame(ids[: own[0]], ids[own[-1] + 1 :]) if own else Frame([], ids)
 
     @functools.cached_property
-    def _ids_by_piece(self) -> dict[str, int]:
+    def ids_by_piece(self) -> dict[str, int]:
         return self.tokenizer.get_vocab()
 
     @functools.cached_property
     def byte_ids(self) -> dict[int, int]:
         """The id of each byte, in a vocabulary that falls back on pieces such as <0xE7>."""
-        found = {byte: self._ids_by_piece.get(f"<0x{byte:02X}>") for byte in range(256)}
+        found = {byte: self.ids_by_piece.get(f"<0x{byte:02X}>") for byte in range(256)}
         return {byte: token for byte, token in found.items() if token is not None}
 
     @functools.cached_property
     def spellings(self) -> list[bytes]:
         """What each id adds to a text that has begun. Special tokens have their spellings."""
-        pieces = {token: piece for piece, token in self._ids_by_piece.items()}
+        pieces = {token: piece for piece, token in self.ids_by_piece.items()}
         # Decoders drop the space before a text's first token, so each id follows another.
         lead = self.encode(["a"])[0] or [min(pieces)]
         start = len(self.decode([lead])[0])

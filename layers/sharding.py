@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from .attention.layer import Attention
 from .cache.keys import Stored
 from .feed_forward import FeedForward, GatesApart
-from .models.stack import Stack
+from .models.stack import TokenStack
 
 MODEL_AXIS = "model"
 
@@ -33,7 +33,7 @@ def _axes_to_split(layer: Any, mesh: Mesh) -> dict[int, int]:
 
     The first projections are split by output and the last by input, so a layer needs one sum across devices.
     """
-    if isinstance(layer, Stack):
+    if isinstance(layer, TokenStack):
         return {id(table): 0 for table in (layer.embedding, getattr(layer, "head", None)) if table is not None}
     if isinstance(layer, Attention) and _divides(mesh, layer.kv_heads):
         first = [layer.query, layer.key_value] if layer.cross else [layer.qkv]

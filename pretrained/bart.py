@@ -11,13 +11,12 @@ def _read_rest(fields: Fields) -> dict[str, Any]:
     return dict.fromkeys(in_both_stacks("embedding_scale"), scale)
 
 
-def _stack(stack: str) -> dict[str, str | tuple[str, ...]]:
-    """The tensors of the encoder or the decoder."""
+def stack_tensors(stack: str) -> dict[str, str | tuple[str, ...]]:
+    """The tensors of the encoder's or the decoder's positions and blocks, in BART and the families that follow it."""
     ours = f"{stack}.blocks.{{}}"
     theirs = f"model.{stack}.layers.{{}}"
     return {
         f"{stack}.positions": f"model.{stack}.embed_positions.weight",
-        f"{stack}.embedding_norm": f"model.{stack}.layernorm_embedding",
         f"{ours}.attention.qkv": tuple(f"{theirs}.self_attn.{part}_proj" for part in "qkv"),
         f"{ours}.attention.output": f"{theirs}.self_attn.out_proj",
         f"{ours}.attention_norm": f"{theirs}.self_attn_layer_norm",
@@ -32,21 +31,25 @@ def _stack(stack: str) -> dict[str, str | tuple[str, ...]]:
 
 
 _SIZES = {"layers": "num_layers", "attention_heads": "num_heads", "ffn_dim": "block.feed_forward.hidden_dim"}
+# The plain fields of config.json that those families share.
+SHARED_FIELDS = {
+    **{f"{stack}_{name}": (f"{stack}.{_SIZES[name]}",) for stack in ("encoder", "decoder") for name in _SIZES},
+    "d_model": in_both_stacks("dim"),
+    "activation_function": in_both_stacks("block.feed_forward.activation"),
+    "dropout": in_both_stacks("block.dropout", "embedding_dropout"),
+    "attention_dropout": (*in_both_stacks("block.attention.dropout"), "decoder.block.cross_attention.dropout"),
+    "activation_dropout": in_both_stacks("block.feed_forward.dropout"),
+    "decoder_start_token_id": ("decoder_start_token_id",),
+}
 
 BART = Family(
     model_type="bart",
     architecture="BartForConditionalGeneration",
     preset=presets.BART,
     fields={
-        **{f"{stack}_{name}": (f"{stack}.{_SIZES[name]}",) for stack in ("encoder", "decoder") for name in _SIZES},
+        **SHARED_FIELDS,
         "vocab_size": in_both_stacks("vocab_size"),
-        "d_model": in_both_stacks("dim"),
         "max_position_embeddings": in_both_stacks("max_positions"),
-        "activation_function": in_both_stacks("block.feed_forward.activation"),
-        "dropout": in_both_stacks("block.dropout", "embedding_dropout"),
-        "attention_dropout": (*in_both_stacks("block.attention.dropout"), "decoder.block.cross_attention.dropout"),
-        "activation_dropout": in_both_stacks("block.feed_forward.dropout"),
-        "decoder_start_token_id": ("decoder_start_token_id",),
     },
     read_rest=_read_rest,
     write_rest=lambda config: {"scale_embedding": config.decoder.embedding_scale != 1},
@@ -56,8 +59,10 @@ BART = Family(
         "decoder.embedding": "model.shared.weight",
         "decoder.head": "lm_head.weight",
         "decoder.logit_bias": "final_logits_bias",
-        **_stack("encoder"),
-        **_stack("decoder"),
+        "encoder.embedding_norm": "model.encoder.layernorm_embedding",
+        "decoder.embedding_norm": "model.decoder.layernorm_embedding",
+        **stack_tensors("encoder"),
+        **stack_tensors("decoder"),
     },
     base="model.",
     embedding_copies=("model.encoder.embed_tokens.weight", "model.decoder.embed_tokens.weight"),

@@ -21,8 +21,9 @@ from .family import Family
 from .gpt2 import GPT2
 from .llama import LLAMA, MISTRAL, QWEN2, QWEN3
 from .t5 import T5
+from .whisper import WHISPER
 
-FAMILIES = {family.model_type: family for family in (T5, BART, GPT2, LLAMA, MISTRAL, QWEN2, QWEN3)}
+FAMILIES = {family.model_type: family for family in (T5, BART, GPT2, LLAMA, MISTRAL, QWEN2, QWEN3, WHISPER)}
 _START = "decoder_start_token_id"
 # The generation settings that an old config.json holds. Its output_attentions is about the model's forward pass.
 _SETTINGS_IN_CONFIG = options.KNOWN - {"output_attentions"}
@@ -89,6 +90,17 @@ def _read_defaults(source: files.Files, layout: _Layout) -> defaults.Defaults:
     return defaults.from_document({**token_ids, **settings}, str(source.folder / files.CONFIG))
 
 
+def _check_preprocessor(source: files.Files, layout: _Layout, config: ModelConfig) -> None:
+    """Raises if the checkpoint was trained on other features than those that its config gets here."""
+    if layout.family is None or layout.family.preprocessor is None:
+        return
+    stored = source.json(files.PREPROCESSOR_CONFIG) or {}
+    for name, wanted in layout.family.preprocessor(config).items():
+        if stored.get(name, wanted) != wanted:
+            path = source.folder / files.PREPROCESSOR_CONFIG
+            raise ValueError(f"{path} sets {name}={stored[name]!r:.80}, but the model reads only {wanted!r}")
+
+
 def _overrides_tying(overrides: Mapping[str, Any]) -> bool:
     return any(path in ("decoder", "tie_embeddings", "decoder.tie_embeddings") for path in overrides)
 
@@ -108,7 +120,9 @@ def read(
     dtype = weight_dtype(dtype)
     source = files.Files(name, revision, tokenizer.FILES)
     layout = _read_layout(source)
-    config = _read_config(source, layout).override(overrides)
+    config = _read_config(source, layout)
+    _check_preprocessor(source, layout, config)
+    config = config.override(overrides)
     settings = _read_defaults(source, layout)
     if _START in overrides:
         # The defaults' start token wins over the config's.
@@ -162,7 +176,7 @@ def _old_files(folder: pathlib.Path) -> list[str]:
         shards = []
     # The index goes after its shards, so that a later save can still find any that are left.
     names = [path.name for path in folder.glob("*.safetensors") if path.name in shards]
-    names += [files.WEIGHTS_INDEX, files.WEIGHTS, files.GENERATION_CONFIG]
+    names += [files.WEIGHTS_INDEX, files.WEIGHTS, files.GENERATION_CONFIG, files.PREPROCESSOR_CONFIG]
     return names + [str(path.relative_to(folder)) for pattern in tokenizer.FILES for path in folder.glob(pattern)]
 
 
@@ -175,6 +189,8 @@ def write(checkpoint: Checkpoint, folder: str | os.PathLike[str]) -> None:
     documents = {files.CONFIG: layout.fields, files.GENERATION_CONFIG: settings}
     if checkpoint.tokenizer is None and checkpoint.tokenizer_config:
         documents[files.TOKENIZER_CONFIG] = checkpoint.tokenizer_config
+    if layout.family is not None and layout.family.preprocessor is not None:
+        documents[files.PREPROCESSOR_CONFIG] = layout.family.preprocessor(checkpoint.model.config)
     weights = tensors.export(checkpoint.model, layout.family)
 
     def write_files(staged: pathlib.Path) -> None:

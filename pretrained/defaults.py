@@ -16,7 +16,7 @@ class Defaults(NamedTuple):
 
 
 def _is_used(name: str) -> bool:
-    return name in options.KNOWN or name in options.INERT
+    return name in options.KNOWN or name in options.INERT or name in options.OF_SPEECH
 
 
 def _decode(value: Any) -> Any:

@@ -81,8 +81,10 @@ class Family:
         base: Their prefix for all but the head, which some checkpoints leave out.
         embedding_copies: Other names under which the embedding table may be stored.
         unused: A regular expression for stored tensors that transformers ignores too.
+        absent: A regular expression for biases that their model lacks, and that change none of our results.
         transposed: Their projections are [in, out].
         token_ids: Generation defaults, for a checkpoint that states none.
+        preprocessor: The fields of preprocessor_config.json that a model implies, if the family has that file.
     """
 
     model_type: str
@@ -96,8 +98,10 @@ class Family:
     base: str = ""
     embedding_copies: tuple[str, ...] = ()
     unused: str = ""
+    absent: str = ""
     transposed: bool = False
     token_ids: Fields = dataclasses.field(default_factory=dict)
+    preprocessor: Callable[[Any], dict[str, Any]] | None = None
 
     def read(self, fields: Fields) -> ModelConfig:
         """The model that the fields of config.json describe."""

@@ -12,6 +12,7 @@ from .weights import Weights, open_shard
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
+PREPROCESSOR_CONFIG = "preprocessor_config.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
@@ -35,7 +36,7 @@ class Files:
         if self.folder.is_file() and self.folder.suffix in (".json", ".safetensors", ".bin", ".gguf"):
             raise FileNotFoundError(f"{self.name} is a file; name the folder that holds {CONFIG} and {WEIGHTS}")
         if not self.is_local:
-            self._fetch([CONFIG, GENERATION_CONFIG, WEIGHTS_INDEX, *small_files])
+            self._fetch([CONFIG, GENERATION_CONFIG, PREPROCESSOR_CONFIG, WEIGHTS_INDEX, *small_files])
         self._config_version = self._version_of_config()
         if self._config_version is None:
             raise FileNotFoundError(self._why_there_is_no_config())

@@ -1,6 +1,7 @@
 """Which of a checkpoint's tensors make up each of a model's parameters."""
 
 import dataclasses
+import re
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 from flax import nnx
 
 from ..layers.models.whole import WholeModel
+from ..layers.weights.convolution import TAPS, Convolution
 from ..layers.weights.matrix import Matrix
 from .family import Family
 
@@ -27,6 +29,10 @@ class Link:
     transposed: bool = False
     # BART's logit bias is [1, vocab], and zero when it is not stored.
     is_logit_bias: bool = False
+    # Their weight is [outputs, inputs, taps].
+    is_convolution: bool = False
+    # Those of the names that are read as zeros, and not written.
+    absent: frozenset[str] = frozenset()
 
     def _cuts(self, rows: int) -> list[int]:
         """The rows at which the second and later parts start."""
@@ -34,7 +40,9 @@ class Link:
 
     def split(self, ours: np.ndarray) -> list[np.ndarray]:
         """The stored tensors for our parameter, in the order of `names`."""
-        if len(self.shares) == 1:
+        if self.is_convolution:
+            parts = [ours.reshape(len(ours), -1, TAPS)]
+        elif len(self.shares) == 1:
             parts = [ours[None] if self.is_logit_bias else ours]
         else:
             row_shape = self.shape[1:]
@@ -108,11 +116,14 @@ def _family_link(model: WholeModel, path: tuple[Any, ...], shape: tuple[int, ...
     layer = next((key for key in path if isinstance(key, int)), None)
     suffix = "bias" if parameter == "bias" else "weight"
     names = tuple(f"{template.format(layer)}.{suffix}" for template in templates)
+    if isinstance(_module_at(model, path[:-1]), Convolution):
+        return Link(names, shape, is_convolution=parameter == "weight")
     if module[-1] not in ("qkv", "key_value"):
         return Link(names, shape, shares=(1,) * len(names), transposed=family.transposed)
     attention = _module_at(model, path[:-2])
     shares = (attention.group, 1, 1) if module[-1] == "qkv" else (1, 1)
-    return Link(names, shape, kv_heads=attention.kv_heads, shares=shares, transposed=family.transposed)
+    absent = frozenset(name for name in names if re.fullmatch(family.absent, name))
+    return Link(names, shape, kv_heads=attention.kv_heads, shares=shares, transposed=family.transposed, absent=absent)
 
 
 def links_of(model: WholeModel, family: Family | None) -> list[Linked]:

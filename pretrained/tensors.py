@@ -47,7 +47,8 @@ def export(model: WholeModel, family: Family | None) -> dict[str, np.ndarray]:
     for variable, link in links_of(model, family):
         ours = variable.dense() if isinstance(variable, Matrix) else as_data(variable.get_value())
         for name, part in zip(link.names, link.split(np.asarray(ours)), strict=True):
-            tensors[name] = np.asarray(part, order="C")
+            if name not in link.absent:
+                tensors[name] = np.asarray(part, order="C")
     return tensors
 
 
@@ -80,6 +81,7 @@ def _resolve_ties(config: ModelConfig, family: Family, stored: dict[str, str], w
 def _check_names(links: list[Linked], stored: dict[str, str]) -> None:
     """Raises unless the checkpoint has just the tensors that the model needs."""
     wanted = {name for _, link in links for name in link.names if name in stored or not link.is_logit_bias}
+    wanted -= {name for _, link in links for name in link.absent}
     problems = []
     if missing := wanted - stored.keys():
         problems.append(f"lacks {_listed(missing)}")
@@ -93,10 +95,10 @@ def _read_array(
     link: Link, stored: dict[str, str], weights: Weights, abstract: Any, narrow: bool = False
 ) -> np.ndarray | jax.Array:
     """A link's tensors, checked and fused into the array that `abstract` outlines. `narrow` keeps 16-bit ones so."""
-    if link.names[0] not in stored:
-        return np.zeros(link.shape, abstract.dtype)
-    parts = [weights.read(stored[name]) for name in link.names]
-    for name, part, shape in zip(link.names, parts, link.stored_shapes(), strict=True):
+    parts = []
+    for name, shape in zip(link.names, link.stored_shapes(), strict=True):
+        part = weights.read(stored[name]) if name in stored else np.zeros(shape, abstract.dtype)
+        parts.append(part)
         if part.shape != shape:
             raise ValueError(f"{name} has shape {list(part.shape)}, but config.json implies {list(shape)}")
         if jnp.issubdtype(abstract.dtype, jnp.floating) and not jnp.issubdtype(part.dtype, jnp.floating):

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 _CONFIG = "tokenizer_config.json"
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "vocab.json")
-_COMPANIONS = ("merges.txt", "added_tokens.json", "special_tokens_map.json", "chat_template.jinja")
+_COMPANIONS = ("merges.txt", "added_tokens.json", "special_tokens_map.json", "normalizer.json", "chat_template.jinja")
 _TEMPLATES = "additional_chat_templates/*.jinja"
 # Patterns, relative to a checkpoint's folder.
 FILES = (_CONFIG, *_VOCABULARIES, *_COMPANIONS, _TEMPLATES)
@@ -31,6 +31,11 @@ def _transformers() -> Any:
     import transformers
 
     return transformers
+
+
+def language_codes() -> Mapping[str, str]:
+    """Whisper's code for each language, by its English name in lower case."""
+    return _transformers().models.whisper.tokenization_whisper.TO_LANGUAGE_CODE
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -25,6 +25,9 @@ from .models.step_model import StepModel
 from .pipeline import Call, Job, Pipeline
 from .progress import with_progress
 from .results import Result, results_of
+from .speech import job as speech_job
+from .speech.transcriber import transcripts
+from .speech.transcript import Transcript
 from .text.batches import Input, as_batch, each_input, inputs_of
 from .text.inputs import Continuation
 from .text.streaming import TextStream
@@ -269,6 +272,33 @@ class Generator:
             for rank, log_probs in zip(task.ranks, found, strict=True):
                 results[index][rank] = self._scored(pipeline, task.request, wanted[index][rank], log_probs)
         return results
+
+    def transcribe(self, audio: Any, config: Any = None, *, strict: bool = True, **options: Any) -> list[Transcript]:
+        """The transcript of each recording, in input order, by a Whisper model. The default search has 5 beams.
+
+        Args:
+            audio: Paths of audio or video files, or arrays of mono samples at 16 kHz: int16, or floats within ±1.
+            strict: With False, a recording that cannot be read raises nothing: its transcript has an `error`.
+            **options: Those of `generate`, which hold for each window, and these:
+
+                - `language`: A code or an English name. None detects it.
+                - `task`: "translate" writes English.
+                - `prompt`: Text with names and spellings to follow. Like the two above, it may be a list of one each.
+                - `timestamps`: Whether the model times its segments. By default, it does beyond 30 seconds.
+                - `condition_on_prev_tokens`, `compression_ratio_threshold`, `logprob_threshold`, `no_speech_threshold`,
+                  `retry_temperatures`: See docs/speech.md.
+                - `seed`, `key`: Those of the retries too, which are the same on every call by default.
+
+        >>> load("openai/whisper-base").transcribe(["talk.mp3"], language="en", timestamps=True)[0].segments
+        """
+        return list(self.transcribe_each(audio, config, strict=strict, **options))
+
+    def transcribe_each(
+        self, audio: Any, config: Any = None, *, strict: bool = True, **options: Any
+    ) -> Iterator[Transcript]:
+        """`transcribe` as an iterator, which gives each transcript once those before it are done."""
+        job = speech_job.prepare(self.pipeline(config, **options), self._model, speech_job.as_recordings(audio))
+        return transcripts(job, self.decoding_model, strict)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes the weights, config, defaults and tokenizer. transformers opens a model of a known family."""

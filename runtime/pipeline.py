@@ -71,15 +71,20 @@ def _keyed(plan: Plan, settings: Settings, call: Call, first: int) -> Settings:
         if call.seed is not None or call.key is not None:
             raise ValueError("a seed or key needs sampling (do_sample=True)")
         return settings
+    return settings.with_key(key_of(call), first)
+
+
+def key_of(call: Call) -> Any:
+    """A call's key, or that of its seed. With neither, it is random."""
     if call.key is not None:
         if call.seed is not None:
             raise ValueError("give a seed or a key, not both")
-        return settings.with_key(call.key, first)
+        return call.key
     seed = secrets.randbits(64) if call.seed is None else call.seed
     if isinstance(seed, bool) or not isinstance(seed, numbers.Integral) or not 0 <= int(seed) < 2**64:
         raise ValueError(f"seed must be an integer from 0 to 2**64 - 1, got {seed!r}")
     # The data of `jax.random.key(seed)`, which would drop the high half without jax_enable_x64.
-    return settings.with_key(np.array(divmod(int(seed), 2**32), np.uint32), first)
+    return np.array(divmod(int(seed), 2**32), np.uint32)
 
 
 def _check_sources_agree(requests: Sequence[Request]) -> None:
@@ -114,6 +119,11 @@ class Pipeline:
             raise TypeError(f"config must be a search config such as BeamSearch, or a list of them, got {config!r:.80}")
         if several and len(given) != count:
             raise ValueError(f"there are {len(given)} configs for {count} inputs")
+        if spec.source and spec.source.is_audio and {**self.defaults, **self.call.options}.get("forced_decoder_ids"):
+            raise ValueError(
+                "this model turns speech into text, so use transcribe; to search over log-mel frames yourself, "
+                "pass forced_decoder_ids=None and the language and task tokens as the decoder's prefix"
+            )
         # By identity, since equal configs may differ in which of their fields were set.
         distinct = {id(one): one for one in given}
         resolved = {at: resolve(self.defaults, one, self.call.options, spec.vocab_size) for at, one in distinct.items()}
@@ -148,6 +158,7 @@ class Pipeline:
             request = Request(
                 index=index,
                 source=source,
+                source_positions=0 if spec.source is None or source is None else spec.source.positions_of(len(source)),
                 prefix=prompt.ids,
                 biases=biases,
                 settings=own,

@@ -1,14 +1,22 @@
-"""The progress bar."""
+"""The progress bars."""
 
 from collections.abc import Iterable
 
 import tqdm
 
 
+def _is_hidden(shown: bool | None) -> bool | None:
+    return None if shown is None else not shown
+
+
+def seconds_bar(total: float | None, shown: bool | None) -> tqdm.tqdm:
+    """A bar that counts seconds of audio. With `shown` None, it appears only on a terminal."""
+    return tqdm.tqdm(total=total and round(total), unit="s", leave=False, disable=_is_hidden(shown))
+
+
 def with_progress[Item](
     finished: Iterable[Item], total: int | None, shown: bool | None, first: int = 0
 ) -> Iterable[Item]:
     """With `shown` None, it appears only on a terminal. `first` inputs were finished earlier."""
-    hidden = None if shown is None else not shown
     total = None if total is None else first + total
-    return tqdm.tqdm(finished, total=total, initial=first, unit="input", leave=False, disable=hidden)
+    return tqdm.tqdm(finished, total=total, initial=first, unit="input", leave=False, disable=_is_hidden(shown))

@@ -62,7 +62,7 @@ def results_of(answer: Answer, text_of: Callable[[Request, Sequence[int]], str |
             finish_reason=found.finish_reason[rank],
             metrics=jax.tree.map(np.copy, own(found.metrics)),
             attentions=_cut(own(found.attentions), len(request.prefix) + length - 1),
-            cross_attentions=_cut(own(found.cross_attentions), request.source_length),
+            cross_attentions=_cut(own(found.cross_attentions), request.source_positions),
             branches=None if found.branches is None else own(found.branches).tolist(),
         )
 

@@ -1,6 +1,8 @@
 import ast
 import configparser
+import importlib.metadata
 import pathlib
+import re
 import subprocess
 import sys
 
@@ -69,8 +71,23 @@ def test_every_folder_of_the_source_is_packaged_and_has_its_tests_under_the_same
     assert not [folder for folder in folders if not list((ROOT / "tests" / folder).glob("test_*.py"))]
 
 
+def test_every_library_that_is_imported_is_declared():
+    """Another package may bring one today, and drop it in its next release."""
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    lines = "\n".join([setup["options"]["install_requires"], *setup["options.extras_require"].values()]).split()
+    declared = {re.match(r"[\w-]+", line)[0].lower().replace("_", "-") for line in lines}
+    paths = [path for folder in (*MAY_IMPORT, "tests", "experiments") for path in _sources(folder)]
+    imported = {name.split(".")[0] for path in paths for name, relative in _imports(path) if not relative}
+    owners = importlib.metadata.packages_distributions()
+    libraries = [{owner.lower().replace("_", "-") for owner in owners[name]} for name in imported & owners.keys()]
+    assert len(libraries) > 20 and not [names for names in libraries if not names & declared]
+
+
 def test_the_whole_namespace_imports_nothing_optional():
     code = "import sys; from decodax import *; print(*{name.split('.')[0] for name in sys.modules})"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "flax" in loaded
-    assert not {"torch", "matplotlib", "orbax", "llguidance", "transformers", "sacrebleu", "nltk"} & set(loaded)
+    assert not {"torch", "av", "jiwer", "matplotlib", "orbax", "llguidance", "transformers", "sacrebleu", "nltk"} & set(
+        loaded
+    )

@@ -8,6 +8,7 @@ from jaxtyping import Array, ArrayLike, Bool, Int
 
 from ..control import if_needed
 from ..plan import Plan
+from . import timestamps  # noqa: F401 (importing it registers its builder)
 from .protocol import Context, Processor, Scores, build_processor, completions, stateless, stop_when
 from .stages import Stages
 from .stops import ends_sequence, stop_strings

@@ -21,7 +21,7 @@ from ..protocol import LayerContext, StateSpec
 from ..tokens import Tokens
 from ..weights.matrix import Matrix, normal
 from .feeding import NO_CROSS_ATTENTION, Feed, checked_feed, feed_at_once, feed_in_chunks
-from .stack import Stack
+from .stack import TokenStack
 
 PREFILL_CHUNK = 256
 
@@ -33,7 +33,7 @@ class _CrossInputs(NamedTuple):
     source: SourceState
 
 
-class Decoder(Stack):
+class Decoder(TokenStack):
     """A decoder-only model or, with `block.cross_attention`, the second half of an encoder-decoder.
 
     Rows are right-padded, and only `lengths` or `segment_ids` say where: token values never do.

@@ -6,10 +6,10 @@ from ..checks import Unchecked, as_token_ids
 from ..protocol import LayerContext
 from ..tokens import Tokens
 from ..weights.matrix import Matrix
-from .stack import Stack
+from .stack import TokenStack
 
 
-class Encoder(Stack):
+class Encoder(TokenStack):
     """A stack whose tokens all see each other, unless its config has another mask."""
 
     def __call__(

@@ -12,7 +12,7 @@ from ..cache.states import DecoderStates
 from ..checks import Unchecked, as_token_ids, row_lengths
 from ..protocol import LayerContext
 from ..tokens import Tokens
-from .stack import Stack
+from .stack import TokenStack
 
 NO_CROSS_ATTENTION = "this decoder has no cross-attention; set block.cross_attention in its config"
 
@@ -32,7 +32,7 @@ class Feed(struct.PyTreeNode):
 
 
 def checked_feed(
-    stack: Stack,
+    stack: TokenStack,
     states: DecoderStates,
     token_ids: Int[ArrayLike, "rows length"] | Unchecked,
     lengths: Int[ArrayLike, " rows"] | Unchecked | None = None,
@@ -57,7 +57,7 @@ def checked_feed(
 
 
 def feed_at_once(
-    stack: Stack, states: DecoderStates, feed: Feed, observing: bool = False
+    stack: TokenStack, states: DecoderStates, feed: Feed, observing: bool = False
 ) -> tuple[DecoderStates, Float[Array, "rows length dim"]]:
     """The states with the tokens in them, and the tokens' final features."""
     # For PrefixLM(), the prefix is whatever the first call feeds.
@@ -76,7 +76,7 @@ def feed_at_once(
 
 
 @functools.partial(jax.jit, static_argnames="chunk_size")
-def feed_in_chunks(stack: Stack, states: DecoderStates, feed: Feed, chunk_size: int) -> DecoderStates:
+def feed_in_chunks(stack: TokenStack, states: DecoderStates, feed: Feed, chunk_size: int) -> DecoderStates:
     """The states with the tokens in them, which go in `chunk_size` at a time."""
     assert feed.source_biases is None
     width = feed.token_ids.shape[1]

@@ -8,32 +8,50 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from ...configs.models import DecoderConfig, EncoderConfig, EncoderDecoderConfig
+from ...configs.models import AudioEncoderConfig, DecoderConfig, EncoderConfig, EncoderDecoderConfig
 from ..cache.states import DecoderStates
 from ..checks import Unchecked
 from ..configured import Configured
 from ..kernels.precision import full_float32
 from ..weights.int8 import quantize
+from .audio_encoder import AudioEncoder
 from .decoder import Decoder
 from .encoder import Encoder
 
 
+def _encoder_of(config: EncoderDecoderConfig, rngs: nnx.Rngs, dtype: DTypeLike) -> Encoder | AudioEncoder:
+    if isinstance(config.encoder, AudioEncoderConfig):
+        return AudioEncoder(config.encoder, rngs=rngs, dtype=dtype)
+    return Encoder(config.encoder, rngs=rngs, dtype=dtype, own_embedding=not config.share_embeddings)
+
+
 class EncoderDecoder(Configured):
-    """An encoder, and a decoder that cross-attends to its features."""
+    """An encoder, and a decoder that cross-attends to its features.
+
+    With an `AudioEncoder`, `source_ids` are log-mel frames [batch, frames, bins], and `source_lengths` count frames.
+    """
 
     skips_idle_rows = True
 
     def __init__(self, config: EncoderDecoderConfig, *, rngs: nnx.Rngs, dtype: DTypeLike = jnp.float32) -> None:
         self.config = config
-        self.encoder = Encoder(config.encoder, rngs=rngs, dtype=dtype, own_embedding=not config.share_embeddings)
+        self.encoder = _encoder_of(config, rngs, dtype)
         self.decoder = Decoder(config.decoder, rngs=rngs, dtype=dtype)
 
     def encode(
         self, source_ids: Int[ArrayLike, "batch source"] | Unchecked, **options: Any
     ) -> Float[Array, "batch source dim"]:
         """The encoder's features. It takes `Encoder.__call__`'s options."""
+        if isinstance(self.encoder, AudioEncoder):
+            return self.encoder(source_ids, **options)
         shared = self.decoder.embedding if self.config.share_embeddings else None
         return self.encoder(source_ids, embedding=shared, **options)
+
+    def encoded_lengths(self, source_lengths: Any) -> Any:
+        """How many of the encoder's features are real, for sources of these lengths. None stands for all."""
+        if source_lengths is None or not isinstance(self.encoder, AudioEncoder):
+            return source_lengths
+        return self.encoder.positions_of(source_lengths)
 
     def __call__(
         self,
@@ -51,7 +69,7 @@ class EncoderDecoder(Configured):
         return self.decoder(
             token_ids,
             cross_attention_data=data,
-            cross_attention_lengths=source_lengths,
+            cross_attention_lengths=self.encoded_lengths(source_lengths),
             cross_attention_segment_ids=source_segment_ids,
             dropout_key=decoder_key,
             **options,
@@ -69,7 +87,10 @@ class EncoderDecoder(Configured):
         """Encodes the source, and passes the rest to `Decoder.prefill_states`."""
         data = self.encode(source_ids, lengths=source_lengths)
         return self.decoder.prefill_states(
-            token_ids, cross_attention_data=data, cross_attention_lengths=source_lengths, **options
+            token_ids,
+            cross_attention_data=data,
+            cross_attention_lengths=self.encoded_lengths(source_lengths),
+            **options,
         )
 
     def extend_step(
@@ -86,7 +107,12 @@ class EncoderDecoder(Configured):
 
 
 WholeModel = Decoder | EncoderDecoder
-_MODULES: dict[type, Any] = {DecoderConfig: Decoder, EncoderConfig: Encoder, EncoderDecoderConfig: EncoderDecoder}
+_MODULES: dict[type, Any] = {
+    DecoderConfig: Decoder,
+    EncoderConfig: Encoder,
+    AudioEncoderConfig: AudioEncoder,
+    EncoderDecoderConfig: EncoderDecoder,
+}
 
 
 def decoder_of(model: WholeModel) -> Decoder:
@@ -106,6 +132,8 @@ def weight_dtype(dtype: Any) -> DTypeLike:
 def build(config: DecoderConfig, *, seed: int = 0, dtype: DTypeLike = "float32") -> Decoder: ...
 @overload
 def build(config: EncoderConfig, *, seed: int = 0, dtype: DTypeLike = "float32") -> Encoder: ...
+@overload
+def build(config: AudioEncoderConfig, *, seed: int = 0, dtype: DTypeLike = "float32") -> AudioEncoder: ...
 @overload
 def build(config: EncoderDecoderConfig, *, seed: int = 0, dtype: DTypeLike = "float32") -> EncoderDecoder: ...
 def build(config: Any, *, seed: int = 0, dtype: Any = "float32") -> Any:

@@ -41,20 +41,16 @@ SEARCH_FLAGS = {
     "prompt_lookup_num_tokens": "Drafts this many tokens a pass from earlier text; faster when the output copies it.",
     "seed": "Makes sampling repeatable.",
 }
+_FOR_TEXT = ("prefix", "decoder_prefix", "chat", "system", "add_special_tokens", "skip_special_tokens", "truncate")
+_FOR_SPEECH = ("language", "task", "prompt", "timestamps")
+_FOR_RESULTS = ("format", "num_return_sequences", "return_live", "output_metrics")
+_FOR_REFERENCES = ("source", "reference", "reference_field", "metrics", "bleu_tokenizer")
 # The flags that only some commands take.
 _ONLY = {
-    "generate": (
-        "input",
-        "resume",
-        "field",
-        "format",
-        "slots",
-        "num_return_sequences",
-        "return_live",
-        "output_metrics",
-    ),
-    "inspect": ("num_return_sequences",),
-    "evaluate": ("source", "reference", "field", "reference_field", "metrics", "bleu_tokenizer", "slots"),
+    "generate": (*_FOR_TEXT, *_FOR_RESULTS, "input", "resume", "field", "slots"),
+    "inspect": (*_FOR_TEXT, "num_return_sequences"),
+    "evaluate": (*_FOR_TEXT, *_FOR_SPEECH, *_FOR_REFERENCES, "field", "slots"),
+    "transcribe": (*_FOR_SPEECH, *_FOR_RESULTS, "slots"),
 }
 
 
@@ -67,7 +63,7 @@ def define() -> flags.FlagValues:
     flags.DEFINE_string("input", None, "generate: a file with one input a line.", **into)
     flags.DEFINE_string("source", None, "evaluate: a file with one input a line.", **into)
     flags.DEFINE_multi_string("reference", None, "evaluate: a file of right outputs. Repeat it for several.", **into)
-    flags.DEFINE_list("metrics", "bleu,chrf", "evaluate: any of bleu, chrf, rouge and exact_match.", **into)
+    flags.DEFINE_list("metrics", "bleu,chrf", "evaluate: any of bleu, chrf, rouge, exact_match, wer and cer.", **into)
     flags.DEFINE_string(
         "bleu_tokenizer", None, f"evaluate: {', '.join(BLEU_TOKENIZERS)}; by default, it suits the references.", **into
     )
@@ -75,8 +71,18 @@ def define() -> flags.FlagValues:
     flags.DEFINE_string("reference_field", None, "evaluate: the same for references.", **into)
     flags.DEFINE_string("encoding", "utf-8", "Of the files that are read. Output is UTF-8.", **into)
     flags.DEFINE_bool("resume", False, "generate: go on after the answers that --output already holds.", **into)
-    flags.DEFINE_string("output", None, "The file to write.", **into)
-    flags.DEFINE_enum("format", "text", ["text", "jsonl"], "generate: jsonl adds tokens, scores and reasons.", **into)
+    flags.DEFINE_string("output", None, "The file to write; for transcribe, also a folder.", **into)
+    flags.DEFINE_enum(
+        "format",
+        "text",
+        ["text", "jsonl", "srt", "vtt"],
+        "jsonl adds tokens and more; subtitles are transcribe's.",
+        **into,
+    )
+    flags.DEFINE_string("language", None, "Of the speech, such as en or German; by default, it is detected.", **into)
+    flags.DEFINE_enum("task", None, ["transcribe", "translate"], "translate writes the speech in English.", **into)
+    flags.DEFINE_string("prompt", None, "Text with names and spellings for a transcript to follow.", **into)
+    flags.DEFINE_bool("timestamps", None, "Time the segments; by default, for subtitles and beyond 30 s.", **into)
     flags.DEFINE_string("prefix", "", "Text to put before each input, such as 'summarize: '.", **into)
     flags.DEFINE_string("decoder_prefix", None, "Text that each output must continue.", **into)
     flags.DEFINE_bool("chat", False, "Send each input as a user's message through the chat template.", **into)
@@ -109,3 +115,5 @@ def check_command(command: str, values: flags.FlagValues) -> None:
     for name in sorted(restricted - set(_ONLY[command])):
         if values[name].present:
             raise ValueError(f"{command} does not take --{name}")
+    if values.format in ("srt", "vtt") and command != "transcribe":
+        raise ValueError(f"{command} does not write subtitles; use --format=text or jsonl")

@@ -17,15 +17,17 @@ from .evaluate import evaluate
 from .generate import generate
 from .inspect import inspect
 from .terminal import tell
+from .transcribe import transcribe
 
 USAGE = """usage: decodax generate MODEL [TEXT...] [flags]
        decodax evaluate MODEL --source=FILE --reference=FILE [flags]
+       decodax transcribe MODEL FILE... [--format=text|jsonl|srt|vtt] [flags]
        decodax inspect MODEL TEXT --output=FILE.png|FILE.svg [flags]
 
 MODEL is a folder or a Hugging Face id. generate reads its TEXT arguments, or else --input or standard input.
 Search flags that are not given come from the checkpoint. Put -- before a text that starts with a dash.
 """
-COMMANDS = {"generate": generate, "evaluate": evaluate, "inspect": inspect}
+COMMANDS = {"generate": generate, "evaluate": evaluate, "transcribe": transcribe, "inspect": inspect}
 FAILED = 1
 MISTAKE = 2
 INTERRUPTED = 130

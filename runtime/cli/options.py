@@ -15,6 +15,7 @@ from .text_files import read_lines
 _TYPED_FLAGS = (
     *("do_sample", "output_metrics", "stop_strings", "return_live"),
     *("add_special_tokens", "skip_special_tokens"),
+    *("language", "task", "prompt", "timestamps"),
 )
 _CONSTRAINT_FLAGS = ("choices", "json_schema", "regex", "phrases")
 _JSON_OPTIONS = ("tools", "chat_template_kwargs")
@@ -23,6 +24,7 @@ _NOT_OPTIONS = (
     *("self", "inputs", "item", "config", "decoder_prefixes", "key", "progress", "processors", "mesh", "metrics"),
     *("tokenizer", "sources", "references", "defaults", "tokenizer_config"),
     *("generator", "path", "constraint", "first_index", "cross_attention_data", "cross_attention_logit_biases"),
+    *("audio", "strict"),
 )
 
 

@@ -20,10 +20,12 @@ _CAUSES = {
 }
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """A result, or a part of one, without the fields that were not asked for."""
     if dataclasses.is_dataclass(value):
-        return {name: _plain(part) for name, part in vars(value).items() if part is not None}
+        return {name: plain(part) for name, part in vars(value).items() if part is not None}
+    if isinstance(value, list):
+        return [plain(part) for part in value]
     if hasattr(value, "tolist"):
         return value.tolist()
     # JSON has no -inf, which an empty slot scores.
@@ -35,11 +37,15 @@ def one_line(text: str) -> str:
     return text.replace("\\", "\\\\").translate(_JSON_ESCAPES) + "\n"
 
 
+def json_line(fields: dict[str, Any]) -> str:
+    """A JSON object as one line, whatever a reader takes for a line's end."""
+    return json.dumps(fields, ensure_ascii=False).translate(_JSON_ESCAPES) + "\n"
+
+
 def record(item: Any, results: Sequence[Any], form: str, count: int, escaped: bool) -> str:
     """All the output for one input: a JSON line, or `count` texts, which are one line each if `escaped`."""
     if form == "jsonl":
-        line = json.dumps({"input": item, "results": [_plain(one) for one in results]}, ensure_ascii=False)
-        return line.translate(_JSON_ESCAPES) + "\n"
+        return json_line({"input": item, "results": plain(list(results))})
     texts = [result.text for result in results] or [""] * count
     return "".join(one_line(text) if escaped else f"{text}\n" for text in texts)
 

@@ -13,7 +13,7 @@ from jaxtyping import Array, Int
 from ...decoding import cache as caches
 from ...decoding.bounded import bounded_jit
 from ...decoding.growth import overlaid
-from ...decoding.model import Capacity, Source
+from ...decoding.model import Capacity, Source, SourceSpec
 from ...decoding.partition import Partitioned
 from ...decoding.prefixes import pad_prefixes
 from ...decoding.settings import UNLIMITED, Settings
@@ -99,19 +99,20 @@ def _prefill(
     return by_heads((cache, caches.room(cache, jnp.full_like(lengths, capacity.steps), lengths - 1)), mesh)
 
 
-def _source(shape: Shape, requests: Sequence[Request]) -> Source | None:
+def _source(spec: SourceSpec | None, shape: Shape, requests: Sequence[Request]) -> Source | None:
     first = requests[0].source
-    if first is None:
+    if spec is None or first is None:
         return None
+    most = spec.max_positions if spec.is_audio else None
     lengths = np.array([request.source_length for request in requests], np.int32)
-    width = min(bucket(int(lengths.max()), 64), shape.capacity.source)
+    width = min(bucket(int(lengths.max()), 64), shape.capacity.source, most or UNLIMITED)
     values = np.zeros((len(requests), width, *first.shape[1:]), first.dtype)
     biases = None if shape.bias_shape is None else np.zeros((len(requests), *shape.bias_shape, width), np.float32)
     for row, request in enumerate(requests):
         values[row, : lengths[row]] = request.source
         if biases is not None and request.biases is not None:
             steps = None if request.biases.shape[1] == 1 else request.biases.shape[1]
-            biases[row, :, :steps, : lengths[row]] = request.biases
+            biases[row, :, :steps, : request.biases.shape[2]] = request.biases
     return Source(values, lengths, biases)
 
 
@@ -182,7 +183,8 @@ class Prefiller:
         settings = jax.tree.map(lambda *each: np.concatenate(each), *(request.settings for request in batch))
         begun = self._begin(capacity, rows, requests, outline)
         run = _prefill.eval_shape if outline else _prefill
+        sources = _source(self.replica.spec.source, shape, batch)
         cache, room = run(
-            self.replica.model, begun, prefix, lengths, _source(shape, batch), capacity=capacity, mesh=self.replica.mesh
+            self.replica.model, begun, prefix, lengths, sources, capacity=capacity, mesh=self.replica.mesh
         )
         return Staged(cache, prefix, lengths, settings, room)

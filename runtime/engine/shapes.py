@@ -83,7 +83,7 @@ def _first_steps(plan: Plan, width: int, limit: int, is_coarse: bool) -> int:
 
 def close_capacity(request: Request, steps: int, narrowest_source: int = 64) -> Capacity:
     """Room for a request's source and prompt, with little to spare."""
-    prompt = len(request.prefix) - 1
+    prompt = request.prompt_capacity
     source = 0 if request.source is None else bucket(request.source_length, narrowest_source)
     return Capacity(source=source, prompt=prompt and bucket(prompt, 32), steps=steps)
 
@@ -98,9 +98,10 @@ def bias_shape_of(requests: Sequence[Request], capacity: Capacity) -> tuple[int,
 
 
 def _capacity(request: Request, is_coarse: bool, steps: int) -> Capacity:
-    if not is_coarse:
+    # A caller who asks for room keeps to one shape, so coarse sizes would spare no compile.
+    if not is_coarse or request.prompt_room:
         return close_capacity(request, steps)
-    prompt = len(request.prefix) - 1
+    prompt = request.prompt_capacity
     if request.source is None:
         return Capacity(source=0, prompt=coarse(prompt), steps=steps)
     return Capacity(source=coarse(request.source_length), prompt=prompt and coarse(prompt), steps=steps)

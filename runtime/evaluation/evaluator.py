@@ -9,12 +9,13 @@ from ...configs.search import Search
 from ...decoding.model import ModelSpec
 from ..engine.devices import check_mesh, outside_mesh
 from ..models.stacks import as_model
-from ..pipeline import Call, Job, Pipeline
-from ..text.batches import Input, as_batch, inputs_of
+from ..pipeline import Call, Pipeline
+from ..speech import job as speech_job
+from ..text.batches import Input, as_batch, inputs_of, is_features
 from ..text.tokenizer import LazyTokenizer
+from .decodings import Decoding, Output, generating, transcribing
 from .metrics import Metric, build_metric, check_metrics
 from .processes import from_all, whole_set
-from .texts import Texts
 
 # An evaluation keeps only texts.
 _UNUSED_OUTPUTS = ("output_metrics", "output_attentions", "return_live")
@@ -38,21 +39,12 @@ class Evaluation(dict[str, float]):
 
 
 class _Prepared(NamedTuple):
-    """What the first call works out. The job has this process's requests, and `size` counts all the examples."""
+    """What the first call works out. `size` counts the examples of all the processes."""
 
     spec: ModelSpec
-    config: Search
-    pipeline: Pipeline
-    job: Job
+    decoding: Decoding
     size: int
-    texts: Texts
     metrics: list[Metric]
-
-
-class _Output(NamedTuple):
-    example: int
-    texts: list[str]
-    finish_reason: str
 
 
 class Evaluator:
@@ -61,10 +53,11 @@ class Evaluator:
     Args:
         tokenizer: Without one, sources and references are token ids, and the texts compared are ids joined by spaces.
         sources: As the inputs of `Generator.generate`. Processes may each give the whole set, or a shard of it.
-            A source of None, as a file's blank line is, gets an empty output.
+            A source of None, as a file's blank line is, gets an empty output. For Whisper, they are those of
+            `Generator.transcribe`, whose options then hold too.
         references: For each source, a text, a list of token ids, or a list of several.
-        metrics: "bleu", "chrf", "rouge", "exact_match", or `function(hypotheses, references)`, which returns a number
-            or a dict of them.
+        metrics: "bleu", "chrf", "rouge", "exact_match", "wer", "cer", or `function(hypotheses, references)`, which
+            returns a number or a dict of them.
         bleu_tokenizer: "13a", "intl", "zh", "char" or "none". By default, it suits the references' script.
         defaults: As for `Generator`, like the other arguments. Unless they or the search say otherwise, EOS is the
             token with which the tokenizer closes a text.
@@ -116,39 +109,32 @@ class Evaluator:
         start = time.perf_counter()
         spec = as_model(model).spec
         if self._prepared is None or self._prepared.spec != spec:
-            self._prepared = self._prepare(spec)
+            self._prepared = self._prepare(model, spec)
         found = _evaluation(self._prepared, _outputs(self._prepared, model))
         found["seconds"] = time.perf_counter() - start
         return found
 
-    def _prepare(self, spec: ModelSpec) -> _Prepared:
+    def _prepare(self, model: Any, spec: ModelSpec) -> _Prepared:
         """Every process checks all the examples, so a bad one stops them all."""
         examples, mine = whole_set(list(zip(self._inputs, self._references, strict=True)))
         if not examples:
             raise ValueError("there are no examples to evaluate")
         inputs = [Input(*given) for given, _ in examples]
-        pipeline = _ending_as_texts_do(self._pipeline)
-        [config] = pipeline.configs(spec, 1)
-        if any(getattr(config, name, False) for name in _UNUSED_OUTPUTS):
-            raise ValueError("an evaluation keeps only texts; for metrics, attentions or live beams, use Generator")
-        job = pipeline.prepare(spec, [None if given.item is None else given for given in inputs])
-        prefixes = {request.index: request.prefix for request in job.requests}
         references = [as_batch(given) or [[]] for _, given in examples]
-        texts = Texts.of(pipeline, config, references)
+        pipeline = _ending_as_texts_do(self._pipeline)
+        if speech_job.reads_audio(model) and not any(is_features(given.item) for given in inputs):
+            decoding = transcribing(pipeline, model, inputs, references, mine)
+        else:
+            decoding = generating(pipeline, spec, inputs, references, mine)
+        if any(getattr(decoding.config, name, False) for name in _UNUSED_OUTPUTS):
+            raise ValueError("an evaluation keeps only texts; for metrics, attentions or live beams, use Generator")
         wanted = [
-            [texts.reference(index, prefixes.get(index, []), one) for one in several]
+            [decoding.texts.reference(index, decoding.prefixes.get(index, []), one) for one in several]
             for index, several in enumerate(references)
         ]
         as_given = wanted if any(len(several) > 1 for several in wanted) else [text for [text] in wanted]
-        return _Prepared(
-            spec=spec,
-            config=config,
-            pipeline=pipeline,
-            job=Job(job.plan, [request for request in job.requests if request.index in mine]),
-            size=len(examples),
-            texts=texts,
-            metrics=[build_metric(metric, wanted, as_given, self._bleu_tokenizer) for metric in self._metrics],
-        )
+        metrics = [build_metric(metric, wanted, as_given, self._bleu_tokenizer) for metric in self._metrics]
+        return _Prepared(spec=spec, decoding=decoding, size=len(examples), metrics=metrics)
 
 
 def _ending_as_texts_do(pipeline: Pipeline) -> Pipeline:
@@ -160,14 +146,10 @@ def _ending_as_texts_do(pipeline: Pipeline) -> Pipeline:
     return dataclasses.replace(pipeline, defaults={"eos_token_id": frame.closing[-1], **pipeline.defaults})
 
 
-def _outputs(prepared: _Prepared, model: Any) -> list[_Output]:
+def _outputs(prepared: _Prepared, model: Any) -> list[Output]:
     """Those of every process's examples."""
-    own = []
     try:
-        for request, found in prepared.pipeline.run(model, prepared.job):
-            rows = [tokens[:length].tolist() for tokens, length in zip(found.tokens, found.lengths, strict=True)]
-            texts = [prepared.texts.of_ids(request.prefix, row) for row in rows]
-            own.append(_Output(request.index, texts, found.finish_reason[0]))
+        own = list(prepared.decoding.outputs(model))
     except Exception as error:
         from_all(repr(error))  # The others would wait for ever.
         raise
@@ -175,10 +157,10 @@ def _outputs(prepared: _Prepared, model: Any) -> list[_Output]:
     for process, share in enumerate(shares):
         if isinstance(share, str):
             raise RuntimeError(f"evaluation failed in process {process}: {share}")
-    return [_Output(*output) for share in shares for output in share]
+    return [Output(*output) for share in shares for output in share]
 
 
-def _evaluation(prepared: _Prepared, outputs: list[_Output]) -> Evaluation:
+def _evaluation(prepared: _Prepared, outputs: list[Output]) -> Evaluation:
     n_best = [[""] for _ in range(prepared.size)]
     reasons = [""] * prepared.size
     for output in outputs:
@@ -189,7 +171,7 @@ def _evaluation(prepared: _Prepared, outputs: list[_Output]) -> Evaluation:
         cut=reasons.count("length") + reasons.count("context"),
         failed=reasons.count("dead_end") + reasons.count("nan"),
     )
-    found.config = prepared.config
+    found.config = prepared.decoding.config
     found.n_best = n_best
     found.hypotheses = [texts[0] for texts in n_best]
     found.finish_reasons = reasons

@@ -1,4 +1,4 @@
-"""Corpus metrics of hypotheses against references, from 0 to 100. Their libraries are imported when first used."""
+"""Corpus metrics of hypotheses against references, in percent. Their libraries are imported when first used."""
 
 import collections
 import itertools
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ...configs.base import suggestion
 
-BUILT_IN = ("bleu", "chrf", "rouge", "exact_match")
+BUILT_IN = ("bleu", "chrf", "rouge", "exact_match", "wer", "cer")
 # Those of sacrebleu's that need no download and no other package.
 BLEU_TOKENIZERS = ("13a", "intl", "zh", "char", "none")
 # How Unicode's names begin for the scripts that put no space between words.
@@ -91,6 +91,26 @@ def _exact_match(references: References) -> Metric:
     return score
 
 
+def _error_rate(name: str, references: References) -> Metric:
+    """jiwer's edits for each word or character of the references. Of several, an example's closest counts."""
+    import jiwer
+
+    align = jiwer.process_words if name == "wer" else jiwer.process_characters
+
+    def edits(wanted: str, text: str) -> int:
+        found = align(wanted, text)
+        return found.substitutions + found.deletions + found.insertions
+
+    def closest(wanted: Sequence[str], text: str) -> str:
+        return wanted[0] if len(wanted) == 1 else min(wanted, key=lambda one: edits(one, text))
+
+    def score(texts: list[str]) -> Scored:
+        chosen = [closest(wanted, text) for wanted, text in zip(references, texts, strict=True)]
+        return Scored({name: 100 * getattr(align(chosen, texts), name)}, {})
+
+    return score
+
+
 def _users_own(function: Callable[..., Any], references: list[Any]) -> Metric:
     def score(texts: list[str]) -> Scored:
         found = function(list(texts), list(references))
@@ -131,4 +151,6 @@ def build_metric(metric: Any, references: References, as_given: list[Any], bleu_
         return _sacrebleu("bleu", references, tokenize=bleu_tokenizer or _suitable_bleu_tokenizer(references))
     if metric == "chrf":
         return _sacrebleu("chrf", references)
+    if metric in ("wer", "cer"):
+        return _error_rate(metric, references)
     return _rouge(references) if metric == "rouge" else _exact_match(references)

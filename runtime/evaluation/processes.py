@@ -1,6 +1,7 @@
 """How the processes of `jax.distributed` meet."""
 
 import json
+import os
 from typing import Any
 
 import jax
@@ -10,15 +11,23 @@ from jax.experimental import multihost_utils
 # Pieces of one size, so that no message compiles a new program.
 _PIECE = 1 << 18
 _FLOATS = "@floats"
+# Only their type tells these from ids.
+_SAMPLES = "@int16"
 
 
 def _as_json(value: Any) -> Any:
-    """Ids become lists. Floats come back as arrays, by which features are told from ids."""
+    """Ids become lists, and paths texts. Floats come back as arrays, by which features are told from ids."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
     array = np.asarray(value)
+    if array.dtype == np.int16:
+        return {_SAMPLES: array.tolist()}
     return array.tolist() if array.dtype.kind in "iub" else {_FLOATS: array.astype(np.float32).tolist()}
 
 
 def _from_json(fields: dict[str, Any]) -> Any:
+    if _SAMPLES in fields:
+        return np.array(fields[_SAMPLES], np.int16)
     return np.array(fields[_FLOATS], np.float32) if _FLOATS in fields else fields
 
 

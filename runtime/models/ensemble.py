@@ -49,6 +49,8 @@ def _joint_source(sources: Sequence[SourceSpec]) -> SourceSpec:
         max_positions=_least(source.max_positions for source in sources),
         bias_heads=None if None in heads else heads.pop() if len(heads) == 1 else 1,
         start_token_id=_common("decoder_start_token_id", (source.start_token_id for source in sources)),
+        stride=max(source.stride for source in sources),
+        is_audio=any(source.is_audio for source in sources),
     )
 
 

@@ -1,5 +1,6 @@
 """A `Decoder` or an `EncoderDecoder` under the model protocol."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ from flax import struct
 from jaxtyping import Array, Float, Int
 
 from ...configs.masks import PrefixLM
+from ...configs.models import AudioEncoderConfig
 from ...decoding.model import Capacity, Model, ModelSpec, Source, SourceSpec
 from ...decoding.settings import UNLIMITED
 from ...layers.attention.backends import has_kernel
@@ -22,7 +24,7 @@ _SHORTEST_CHUNK = 32
 
 
 class StackModel(struct.PyTreeNode):
-    """Float features stand for the encoder's output, so they go straight to cross-attention."""
+    """Float features stand for the encoder's output, and go straight to cross-attention, unless it reads audio."""
 
     module: Decoder | EncoderDecoder
     skips_idle_rows = True
@@ -48,14 +50,27 @@ class StackModel(struct.PyTreeNode):
         )
 
     def _source_spec(self) -> SourceSpec:
-        whole = self.module.config if isinstance(self.module, EncoderDecoder) else None
-        return SourceSpec(
-            vocab_size=whole and whole.encoder.vocab_size,
-            feature_dim=self.module.config.decoder.dim,
-            max_positions=whole and whole.encoder.max_positions,
-            bias_heads=self.module.config.decoder.num_heads,
-            start_token_id=whole and whole.decoder_start_token_id,
+        decoder = self.module.config.decoder
+        spec = SourceSpec(
+            vocab_size=None,
+            feature_dim=decoder.dim,
+            max_positions=None,
+            bias_heads=decoder.num_heads,
+            start_token_id=None,
         )
+        if not isinstance(self.module, EncoderDecoder):
+            return spec
+        encoder = self.module.config.encoder
+        spec = dataclasses.replace(spec, start_token_id=self.module.config.decoder_start_token_id)
+        if isinstance(encoder, AudioEncoderConfig):
+            return dataclasses.replace(
+                spec,
+                feature_dim=encoder.num_mel_bins,
+                max_positions=encoder.max_frames,
+                stride=encoder.frames_per_position,
+                is_audio=True,
+            )
+        return dataclasses.replace(spec, vocab_size=encoder.vocab_size, max_positions=encoder.max_positions)
 
     def prefill_cache(
         self,
@@ -68,23 +83,24 @@ class StackModel(struct.PyTreeNode):
         sizes = {"max_sequence_length": capacity.prompt + capacity.steps, "prompt_capacity": capacity.prompt}
         if source is None:
             return decoder.prefill_states(token_ids, lengths=lengths, **sizes)
+        encoded = self._encoded(source)
 
-        def prefill(token_ids: Array, features: Array, biases: Any) -> Any:
+        def prefill(token_ids: Array, features: Any, biases: Any) -> Any:
             return decoder.prefill_states(
                 token_ids,
                 lengths=lengths,
                 cross_attention_data=features,
-                cross_attention_lengths=source.lengths,
+                cross_attention_lengths=encoded.lengths,
                 cross_attention_logit_biases=biases,
                 **sizes,
             )
 
         # The source is read at its own width, and only then is the cache widened. Segment 0 is padding.
-        features = self._features(source)
-        wide_features = _with_size(features, 1, capacity.source)
-        wide_biases = None if source.biases is None else _with_size(source.biases, 3, capacity.source)
+        positions = self._source_spec().positions_of(capacity.source)
+        wide_features = _with_size(encoded.values, 1, positions)
+        wide_biases = None if encoded.biases is None else _with_size(encoded.biases, 3, positions)
         wide = jax.eval_shape(prefill, token_ids[:, :0], wide_features, wide_biases)
-        return jax.tree.map(_padded_like, prefill(token_ids, features, source.biases), wide)
+        return jax.tree.map(_padded_like, prefill(token_ids, encoded.values, encoded.biases), wide)
 
     def restart_cache(self, cache: Any, lengths: Int[Array, " batch"], capacity: Capacity) -> Any:
         limit = min(capacity.prompt + capacity.steps, self.spec.max_positions or UNLIMITED)
@@ -96,11 +112,15 @@ class StackModel(struct.PyTreeNode):
         chunk_size = max(platform.current().prefill_tokens // (4 * len(lengths)), _SHORTEST_CHUNK)
         return feed_in_chunks(decoder, cache, checked_feed(decoder, cache, token_ids, lengths), chunk_size=chunk_size)
 
-    def _features(self, source: Source) -> Float[Array, "batch width dim"]:
+    def _encoded(self, source: Source) -> Source:
+        """The source as cross-attention reads it."""
         values = jnp.asarray(source.values)
-        if isinstance(self.module, EncoderDecoder) and jnp.issubdtype(values.dtype, jnp.integer):
-            return self.module.encode(values, lengths=source.lengths)
-        return values
+        is_for_encoder = self._source_spec().is_audio or jnp.issubdtype(values.dtype, jnp.integer)
+        if not isinstance(self.module, EncoderDecoder) or not is_for_encoder:
+            return source
+        features = self.module.encode(values, lengths=source.lengths)
+        biases = None if source.biases is None else jnp.asarray(source.biases)[..., : features.shape[1]]
+        return Source(features, self.module.encoded_lengths(source.lengths), biases)
 
     def extend_step(
         self, cache: Any, token_ids: Int[Array, "rows length"], /, *, lengths: Int[Array, " rows"] | None = None

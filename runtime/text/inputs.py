@@ -60,6 +60,8 @@ class InputReader:
         source = self.spec.source
         if given.cross_attention_data is not None:
             with about_input(index, "the cross_attention_data"):
+                if source is not None and source.is_audio:
+                    raise ValueError("would be taken for audio; give the encoder's output to Generator(model.decoder)")
                 features = self._features(np.asarray(given.cross_attention_data))
             if not self._is_target(given):
                 return Reading(features, self._prompt(index, given, search))
@@ -133,6 +135,8 @@ class InputReader:
         return opening + ids[len(ids) - kept + len(opening) :]
 
     def _source_ids(self, item: Any, source: SourceSpec) -> np.ndarray:
+        if source.is_audio:
+            raise ValueError("is not log-mel frames, and the model reads speech; use transcribe, or decodax.log_mel")
         if source.vocab_size is None:
             raise ValueError(
                 "has no source, and the model has no encoder to make one; pass float features [length, "
@@ -234,8 +238,9 @@ def checked_biases(given: Any, spec: ModelSpec, source: np.ndarray | None, rows:
     if not jnp.issubdtype(biases.dtype, jnp.floating):
         raise ValueError(f"are {biases.dtype}, but are added to the logits; turn a mask into floats with mask_to_bias")
     heads = spec.source.bias_heads
-    if biases.ndim != 3 or len(biases) not in (1, heads) or biases.shape[2] != len(source):
-        raise ValueError(f"must be [{heads} or 1, target or 1, {len(source)}], got {list(biases.shape)}")
+    positions = spec.source.positions_of(len(source))
+    if biases.ndim != 3 or len(biases) not in (1, heads) or biases.shape[2] != positions:
+        raise ValueError(f"must be [{heads} or 1, target or 1, {positions}], got {list(biases.shape)}")
     if biases.shape[1] != 1 and biases.shape[1] < rows:
         raise ValueError(f"cover {biases.shape[1]} steps, and {rows} are needed; extend them or lower max_new_tokens")
     return biases[:, :rows].astype(np.float32)

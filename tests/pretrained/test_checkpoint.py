@@ -285,3 +285,14 @@ def test_a_model_that_could_not_be_loaded_again_is_not_saved(tmp_path):
 def test_a_fresh_import_has_every_name_and_needs_no_torch():
     code = "import sys; from decodax import *; print(sorted({'torch', 'transformers'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[]\n"
+
+
+def test_whisper_is_saved_without_the_keys_biases_and_opens_with_the_same_logits(tmp_path):
+    inputs = tiny.normal(1, 200, 8), tiny.ids(1, 9)
+    loaded = decodax.load(saved(tmp_path, families.WHISPER)).model
+    assert json.loads((tmp_path / "config.json").read_text())["model_type"] == "whisper"
+    expected = tiny.full_pass(tiny.model(families.WHISPER), *inputs)
+    np.testing.assert_allclose(tiny.full_pass(loaded, *inputs), expected, atol=1e-5)
+    (tmp_path / "preprocessor_config.json").write_text('{"sampling_rate": 8000}')
+    with pytest.raises(ValueError, match="sampling_rate=8000, but the model reads only 16000"):
+        decodax.load(tmp_path)

@@ -18,6 +18,11 @@ CONFIGS = {
     "qwen2": presets.QWEN2.override(_GROUPED),
     "qwen3": presets.QWEN3.override(_GROUPED, num_layers=3, layer_masks=[SlidingWindow(size=3), Causal()]),
 }
+WHISPER = presets.WHISPER.override(
+    {path: value for path, value in _BOTH.items() if not path.endswith("vocab_size")}
+    | {"encoder.num_mel_bins": 8, "encoder.max_positions": 100, "decoder.max_positions": 48, "decoder.vocab_size": 131},
+    decoder_start_token_id=21,
+)
 
 
 def logits(model):

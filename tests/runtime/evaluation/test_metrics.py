@@ -52,3 +52,10 @@ def test_a_chosen_tokeniser_wins_over_the_suitable_one(tokenizer):
 def test_a_tokeniser_that_cannot_serve_is_refused_at_once(metrics, tokenizer, message):
     with pytest.raises(ValueError, match=message):
         decodax.Evaluator(tiny.tokenizer(), ["w5"], ["w6"], metrics=metrics, bleu_tokenizer=tokenizer)
+
+
+def test_error_rates_count_edits_against_each_examples_closest_reference():
+    references = [["a b c d"], ["x y z", "ab cd"]]
+    texts = ["a c d e", "ab cd"]
+    assert build_metric("wer", references, [])(texts).figures == pytest.approx({"wer": 100 * 2 / 6})
+    assert build_metric("cer", references, [])(texts).figures == pytest.approx({"cer": 100 * 3 / 12})
