@@ -47,15 +47,15 @@ class FeedForward(Configured):
         self, x: Float[AnyArray, "batch length dim"], state: Any, context: LayerContext
     ) -> tuple[Float[Array, "batch length dim"], Any]:
         activation = _ACTIVATIONS[self.config.activation]
-        real = context.tokens.real
+        used = context.used
         if not self.config.gated:
-            hidden = activation(self.up(x, real))
+            hidden = activation(self.up(x, used))
         elif isinstance(self.gate_up, GatesApart):
-            hidden = activation(self.gate_up.gate(x, real)) * self.gate_up.up(x, real)
+            hidden = activation(self.gate_up.gate(x, used)) * self.gate_up.up(x, used)
         else:
-            gate, value = jnp.split(self.gate_up(x, real), 2, axis=-1)
+            gate, value = jnp.split(self.gate_up(x, used), 2, axis=-1)
             hidden = activation(gate) * value
-        return self.down(dropout(hidden, self.config.dropout, context.dropout_key), real), state
+        return self.down(dropout(hidden, self.config.dropout, context.dropout_key), used), state
 
 
 build_layer.register(FeedForwardConfig, FeedForward)

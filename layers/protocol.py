@@ -8,7 +8,7 @@ from typing import Any, Protocol, runtime_checkable
 import jax
 from flax import nnx, struct
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from ..configs.base import Config
 from ..configs.masks import Mask
@@ -48,6 +48,7 @@ class LayerContext(struct.PyTreeNode):
         tokens: The position of each input token, and whether it is real (`segment != 0`).
         placements: When stepping, where keys go, by window (0: none).
         source_data: Set only in a full pass; when stepping, layers have kept what they need of it.
+        unpadded: Whether every token is known to be real, whatever the data are.
         observing: Attention wraps its new state in `Observed`.
     """
 
@@ -60,6 +61,12 @@ class LayerContext(struct.PyTreeNode):
     source_bias: DenseBias | None = None
     dropout_key: PRNGKeyArray | None = None
     observing: bool = struct.field(pytree_node=False, default=False)
+    unpadded: bool = struct.field(pytree_node=False, default=False)
+
+    @property
+    def used(self) -> Bool[Array, "batch length"] | None:
+        """The rows that a projection must compute. None stands for all."""
+        return None if self.unpadded else self.tokens.real
 
     @property
     def searching(self) -> bool:

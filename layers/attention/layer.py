@@ -93,7 +93,7 @@ class Attention(Configured):
         state = operands.state
         if attended.logits is not None:
             state = Observed.of(state, attended.logits, operands.parts, self.cross)
-        return self.output(attended.output_by_token().reshape(*x.shape[:2], -1), context.tokens.real), state
+        return self.output(attended.output_by_token().reshape(*x.shape[:2], -1), context.used), state
 
     @property
     def _dtype(self) -> DTypeLike:
@@ -119,7 +119,7 @@ class Attention(Configured):
         self, x: Float[AnyArray, "batch length dim"], state: Stored | None, context: LayerContext
     ) -> _Operands:
         assert context.source is not None
-        query = self._heads(self.query(x, context.tokens.real), self.group)
+        query = self._heads(self.query(x, context.used), self.group)
         if self.query_norm is not None:
             query = self.query_norm(query)
         source = self._source_keys(context.source_data, context.source) if state is None else state
@@ -128,7 +128,7 @@ class Attention(Configured):
     def _self_operands(
         self, x: Float[AnyArray, "batch length dim"], cache: KeyValueCache | None, context: LayerContext
     ) -> _Operands:
-        fused = self._heads(self.qkv(x, context.tokens.real), self.group + 2)
+        fused = self._heads(self.qkv(x, context.used), self.group + 2)
         query = fused[:, :, :, :-2]
         key = fused[:, :, :, -2]
         value = fused[:, :, :, -1]

@@ -6,7 +6,8 @@ from jaxtyping import Array, Bool
 from .dense import Keys, Partial, Pattern, Queries, seen
 
 # The mask and the bias grow with the queries times the keys. Longer inputs go tile by tile, or are fed in chunks.
-_MOST_QUERIES = 1024
+# Whisper's window has 1,500.
+_MOST_QUERIES = 1536
 
 
 def suits_kernel(queries: Queries, keys: Keys, pattern: Pattern) -> bool:

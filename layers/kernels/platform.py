@@ -15,6 +15,7 @@ class Platform:
     Attributes:
         lanes: How many threads step batches of inputs at once.
         step_rows: The most rows (inputs × beams) that are worth putting in one step.
+        speech_slots: The most windows of audio that are worth it, since each brings 1,500 keys to read.
         prefill_tokens: About how many tokens to prefill in one call.
         products_at_once: About how many multiplications to make before returning to Python, which heeds Ctrl-C.
         wide_beams: From this many beams on, each reads its ancestors by index. A mask costs the square of the beams.
@@ -29,6 +30,7 @@ class Platform:
 
     lanes: int
     step_rows: int
+    speech_slots: int
     prefill_tokens: int
     products_at_once: int
     wide_beams: int
@@ -47,6 +49,7 @@ def cpu() -> Platform:
         lanes=2,
         # Products near their full speed at this many rows.
         step_rows=64,
+        speech_slots=4,
         prefill_tokens=512,
         products_at_once=10**11,
         wide_beams=32,
@@ -65,6 +68,7 @@ def accelerator() -> Platform:
     return Platform(
         lanes=1,
         step_rows=512,
+        speech_slots=32,
         prefill_tokens=4096,
         products_at_once=4 * 10**12,
         # Reading by index copies the keys, so it serves only where the mask would fill the memory.

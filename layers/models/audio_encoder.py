@@ -42,12 +42,13 @@ class AudioEncoder(Stack):
             raise ValueError("audio cannot be packed, since the convolutions would mix its segments; give lengths")
         frames = self._checked(jnp.asarray(frames))
         batch, width, _ = frames.shape
+        unpadded = lengths is None
         lengths = row_lengths(lengths, batch, width)
         real = jnp.arange(width)[None] < lengths[:, None]
         x = jax.nn.gelu(self.first_convolution.slide(frames, real), approximate=False)
         x = jax.nn.gelu(self.second_convolution.slide(x, real), approximate=False)
         tokens = Tokens.of(batch, x.shape[1], lengths=self.positions_of(lengths))
-        context = LayerContext(tokens=tokens, dropout_key=dropout_key)
+        context = LayerContext(tokens=tokens, dropout_key=dropout_key, unpadded=unpadded)
         features, _ = self.transform_features(x, jnp.zeros_like(tokens.real), context)
         return features
 

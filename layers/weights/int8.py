@@ -28,7 +28,9 @@ class Int8Matrix(Matrix):
         integers, scale = self.get_value()
         return integers * scale
 
-    def _multiply(self, x: Float[AnyArray, "rows inputs"], used: Bool[AnyArray, " rows"]) -> Float[Array, "rows _"]:
+    def _multiply(
+        self, x: Float[AnyArray, "rows inputs"], used: Bool[AnyArray, " rows"] | None
+    ) -> Float[Array, "rows _"]:
         return int8_product(x, used, *self.get_value())
 
 
@@ -72,7 +74,9 @@ class Int8Head(Matrix):
         table, *_ = self.get_value()
         return table
 
-    def _multiply(self, x: Float[AnyArray, "rows inputs"], used: Bool[AnyArray, " rows"]) -> Float[Array, "rows _"]:
+    def _multiply(
+        self, x: Float[AnyArray, "rows inputs"], used: Bool[AnyArray, " rows"] | None
+    ) -> Float[Array, "rows _"]:
         _, integers, scale, mean, spread = self.get_value()
         # Not a sum of products, which XLA would fuse with all that follows into two slow passes over the logits.
         return int8_product(_mixed(x * spread), used, integers, scale) + jnp.matmul(x, mean.T, precision="highest")

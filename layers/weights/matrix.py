@@ -44,11 +44,13 @@ class Matrix(nnx.Param):
         """`x @ dense().T`, in float32. Rows that are not `used` may be left zero."""
         leading = x.shape[:-1]
         rows = math.prod(leading)
-        used = jnp.ones(rows, bool) if used is None else used.reshape(rows)
+        used = None if used is None else used.reshape(rows)
         y = self._multiply(x.reshape(rows, x.shape[-1]).astype(jnp.float32), used)
         return y.reshape(*leading, y.shape[1])
 
-    def _multiply(self, x: Float[AnyArray, "rows inputs"], used: Bool[AnyArray, " rows"]) -> Float[Array, "rows _"]:
+    def _multiply(
+        self, x: Float[AnyArray, "rows inputs"], used: Bool[AnyArray, " rows"] | None
+    ) -> Float[Array, "rows _"]:
         weight = self.get_value()
         if isinstance(weight, Narrow):
             return float_product(x, used, weight.values)

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -18,9 +19,6 @@ from .job import SpeechJob
 from .listener import Listener
 from .recording import Attempt, Recording, Wanted
 from .transcript import Transcript
-
-# Each holds a file open, and a window's samples and features.
-_MOST_AT_ONCE = 128
 
 
 class _Started(NamedTuple):
@@ -49,9 +47,10 @@ class _Transcriber(contextlib.ExitStack):
         self._decoder = model.decoder
         copies = outside_mesh(replicas)(as_model(model), job.pipeline.mesh)
         self._listener = Listener(copies, model.config.encoder)
-        rows = job.searches.plan(is_retry=False).strategy.num_rows
-        slots = job.pipeline.call.slots or max(platform.current().step_rows // rows, 1) * platform.current().lanes
-        self._most_started = min(slots * len(copies), _MOST_AT_ONCE)
+        call = job.pipeline.call
+        slots = platform.current().speech_slots if call.slots is None else call.slots
+        self._pipeline = dataclasses.replace(job.pipeline, call=dataclasses.replace(call, slots=slots))
+        self._most_started = slots * len(copies)
         self._waiting = collections.deque(indices)
         self._started: dict[int, _Started] = {}
         self._engines: dict[bool, Engine] = {}
@@ -93,7 +92,7 @@ class _Transcriber(contextlib.ExitStack):
 
     def _engine(self, is_retry: bool) -> Engine:
         if is_retry not in self._engines:
-            engine = self._job.pipeline.engine(self._decoder, self._job.searches.plan(is_retry))
+            engine = self._pipeline.engine(self._decoder, self._job.searches.plan(is_retry))
             self._engines[is_retry] = self.enter_context(engine)
         return self._engines[is_retry]
 

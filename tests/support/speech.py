@@ -36,7 +36,9 @@ def tokenizer():
 
 
 def generator(**defaults):
-    return decodax.Generator(tiny.model(CONFIG), tokenizer(), defaults=DEFAULTS | defaults)
+    """Without the bias, random weights would say little but timestamps."""
+    wordy = {"logit_bias": dict.fromkeys(range(EOS), 3.0)}
+    return decodax.Generator(tiny.model(CONFIG), tokenizer(), defaults=DEFAULTS | wordy | defaults)
 
 
 def babble(seconds, seed=0, rate=RATE):
@@ -60,8 +62,11 @@ def write(path, channels, codec, rate=RATE, video=False, delay=0.0):
         if video:
             container.mux(picture.encode(av.VideoFrame.from_ndarray(np.zeros((16, 16, 3), np.uint8))))
             container.mux(picture.encode())
-        frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(channels, np.float32), "fltp", layout)
-        frame.rate = rate
-        frame.pts = round(delay * rate)
-        container.mux([*sound.encode(frame), *sound.encode()])
+        for start in range(0, channels.shape[1], 1000):
+            piece = np.ascontiguousarray(channels[:, start : start + 1000], np.float32)
+            frame = av.AudioFrame.from_ndarray(piece, "fltp", layout)
+            frame.rate = rate
+            frame.pts = round(delay * rate) + start
+            container.mux(sound.encode(frame))
+        container.mux(sound.encode())
     return path

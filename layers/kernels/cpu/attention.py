@@ -11,15 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from . import ffi
-from .exponential import exp
 from .ffi import compiled
 from .host import LANES
-from .vectors import broadcast, load, maximum, multiply_add, prefetch, run_of, splat, store, where, zeros
+from .tile_passes import OVERRUN, WIDE, add_values, multiply_keys, to_weights
 
-# This many independent sums keep the multipliers busy.
-_AT_ONCE = 8
 _CACHE_LINE = 64
-_LOWEST = np.finfo(np.float32).min
 _FEW_PRODUCTS = 50_000
 
 
@@ -30,11 +26,14 @@ class _Tile(NamedTuple):
     head: int
     first: int
     size: int
+    # In registers.
+    width: int
 
 
 @compiled
-def _row_of(matrix: Any, row: int) -> Any:
-    return load(matrix, (row,), 0, LANES, "floats")
+def _place(tile: _Tile, item: int, lane: int) -> tuple[int, int]:
+    """Where a scratch matrix holds a feature or a cell for one of the tile's queries."""
+    return item * tile.width + lane // LANES, lane % LANES
 
 
 @compiled
@@ -59,29 +58,8 @@ def _list_cells(tile: _Tile, group: int, visible: Any, cells: Any, seen_by: Any)
     for cell in range(source):
         cells[count] = cell
         count += seen_by[cell] != 0
-    # The last turn of a loop over the cells reads past their end.
-    cells[count : count + 2 * _AT_ONCE] = cells[max(count - 1, 0)]
+    cells[count : count + OVERRUN] = cells[max(count - 1, 0)]
     return count
-
-
-@compiled
-def _fetch_row(matrix: Any, row: int) -> None:
-    for offset in range(0, matrix.strides[0], _CACHE_LINE):
-        prefetch(matrix, row * matrix.strides[0] + offset)
-
-
-@compiled
-def _multiply_keys(by_feature: Any, keys: Any, values: Any, cells: Any, count: int, logits: Any) -> None:
-    for start in range(0, count, _AT_ONCE):
-        for index in range(start, start + _AT_ONCE):
-            _fetch_row(keys, cells[index + _AT_ONCE])
-            _fetch_row(values, cells[index])
-        some = cells[start:]
-        rows = (some[0], some[1], some[2], some[3], some[4], some[5], some[6], some[7])
-        sums = zeros(_AT_ONCE)
-        for feature in range(keys.shape[1]):
-            sums = multiply_add(sums, _row_of(by_feature, feature), broadcast(keys, rows, (feature,)))
-        store(logits, run_of(start, _AT_ONCE), 0, LANES, sums)
 
 
 @compiled
@@ -93,7 +71,7 @@ def _add_bias(tile: _Tile, group: int, table: Any, columns: Any, run: int, cells
         own_columns = columns[_along(columns, 0, tile.row), _along(columns, 1, token)]
         for index in range(len(cells)):
             cell = cells[index]
-            logits[index, lane] += own_table[own_columns[cell if run == 1 else cell // run]]
+            logits[_place(tile, index, lane)] += own_table[own_columns[cell if run == 1 else cell // run]]
 
 
 @compiled
@@ -104,40 +82,7 @@ def _show_logits(tile: _Tile, run: int, cells: Any, seen_by: Any, logits: Any, s
         own[:] = -np.inf
         for index in range(len(cells)):
             if seen_by[cells[index]] >> lane & 1:
-                own[cells[index] // run] = logits[index, lane]
-
-
-@compiled
-def _to_weights(cells: Any, seen_by: Any, logits: Any) -> Any:
-    """Turns the logits into exp(logit - shift) in place, and gives the shift and the weights' total."""
-    shift = splat(_LOWEST)
-    for index in range(len(cells)):
-        masked = where(seen_by[cells[index]], _row_of(logits, index), splat(-np.inf))
-        store(logits, (index,), 0, LANES, masked)
-        shift = maximum(shift, masked)
-    total = zeros(1)
-    for index in range(len(cells)):
-        weight = exp(_row_of(logits, index) - shift)
-        store(logits, (index,), 0, LANES, weight)
-        total = total + weight
-    return shift, total
-
-
-@compiled
-def _sum_values(weights: Any, values: Any, cells: Any, by_feature: Any) -> None:
-    head_dim = values.shape[1]
-    whole = head_dim - head_dim % _AT_ONCE
-    for start in range(0, whole, _AT_ONCE):
-        features = run_of(start, _AT_ONCE)
-        sums = zeros(_AT_ONCE)
-        for index in range(len(cells)):
-            sums = multiply_add(sums, _row_of(weights, index), broadcast(values, (cells[index],), features))
-        store(by_feature, features, 0, LANES, sums)
-    for feature in range(whole, head_dim):
-        total = zeros(1)
-        for index in range(len(cells)):
-            total = multiply_add(total, _row_of(weights, index), broadcast(values, (cells[index],), (feature,)))
-        store(by_feature, (feature,), 0, LANES, total)
+                own[cells[index] // run] = logits[_place(tile, index, lane)]
 
 
 @compiled
@@ -147,8 +92,9 @@ def _attend_tile(tile: _Tile, count: int, worker: int, arrays: Any) -> None:
     padded_cells = lists[worker, 0]
     cells = padded_cells[:count]
     seen_by = lists[worker, 1]
-    by_feature = registers[worker, : head_dim + 2]
-    logits = registers[worker, head_dim + 2 :]
+    by_feature = registers[worker, : head_dim * tile.width]
+    summary = registers[worker, head_dim * tile.width :]
+    logits = summary[2 * tile.width :]
     own_values = values[tile.row, tile.head]
 
     # Stale numbers in spare lanes could be denormal, and so slow.
@@ -157,28 +103,33 @@ def _attend_tile(tile: _Tile, count: int, worker: int, arrays: Any) -> None:
         token, member = divmod(tile.first + lane, group)
         query = queries[tile.row, token, tile.head, member]
         for feature in range(head_dim):
-            by_feature[feature, lane] = query[feature]
-    _multiply_keys(by_feature, keys[tile.row, tile.head], own_values, padded_cells, count, logits)
+            by_feature[_place(tile, feature, lane)] = query[feature]
+    multiply_keys(tile.width, by_feature, keys[tile.row, tile.head], own_values, padded_cells, count, logits)
     if table.size:
         _add_bias(tile, group, table, columns, keys.shape[2] // columns.shape[2], cells, logits)
     if shown.size:
         _show_logits(tile, keys.shape[2] // shown.shape[4], cells, seen_by, logits, shown)
-    shift, total = _to_weights(cells, seen_by, logits)
-    _sum_values(logits, own_values, cells, by_feature)
-    store(by_feature, (head_dim,), 0, LANES, shift)
-    store(by_feature, (head_dim + 1,), 0, LANES, total)
+    to_weights(tile.width, cells, seen_by, logits, summary)
+    by_feature[:] = 0
+    add_values(tile.width, logits, own_values, cells, by_feature)
     for lane in range(tile.size):
         token, member = divmod(tile.first + lane, group)
         output = weighted[tile.row, token, tile.head, member]
         for feature in range(head_dim):
-            output[feature] = by_feature[feature, lane]
+            output[feature] = by_feature[_place(tile, feature, lane)]
         for which in range(2):
-            sums[which, tile.row, token, tile.head, member] = by_feature[head_dim + which, lane]
+            sums[which, tile.row, token, tile.head, member] = summary[_place(tile, which, lane)]
+
+
+@compiled
+def _width(queries: Any) -> int:
+    """How many registers a tile fills. A wide one pays where its last, partly empty, is one of several."""
+    return WIDE if queries.shape[1] * queries.shape[3] >= 4 * WIDE * LANES else 1
 
 
 @compiled
 def _tiles(queries: Any) -> int:
-    return -(-queries.shape[1] * queries.shape[3] // LANES)
+    return -(-queries.shape[1] * queries.shape[3] // (_width(queries) * LANES))
 
 
 @compiled
@@ -197,13 +148,15 @@ def attention(chunk: int, chunks: int, worker: int, arrays: Any) -> None:
     queries, _, _, visible, _, _, _, _, _, lists, _ = arrays
     batch, target, kv_heads, group, _ = queries.shape
     tiles = _tiles(queries)
+    width = _width(queries)
     jobs = batch * tiles * kv_heads
     start = jobs * chunk // chunks
     count = 0
     for job in range(start, jobs * (chunk + 1) // chunks):
         place, head = divmod(job, kv_heads)
         row, index = divmod(place, tiles)
-        tile = _Tile(row, head, index * LANES, min(LANES, target * group - index * LANES))
+        first = index * width * LANES
+        tile = _Tile(row, head, first, min(width * LANES, target * group - first), width)
         if job == start or head == 0:
             count = _list_cells(tile, group, visible, lists[worker, 0], lists[worker, 1])
         _attend_tile(tile, count, worker, arrays)
@@ -223,14 +176,14 @@ def attend(
         shown: For how many such runs to give the logits, which may be 0.
     """
     *leading, head_dim = queries.shape
-    padded = keys.shape[2] + 2 * _AT_ONCE
+    padded = keys.shape[2] + OVERRUN
     results = [
         jax.ShapeDtypeStruct(queries.shape, jnp.float32),
         jax.ShapeDtypeStruct((2, *leading), jnp.float32),
         jax.ShapeDtypeStruct((*leading, shown), jnp.float32),
         # Whole cache lines, so that no two workers share one.
         jax.ShapeDtypeStruct((ffi.WORKERS, 2, _CACHE_LINE * math.ceil(padded / _CACHE_LINE)), jnp.int32),
-        jax.ShapeDtypeStruct((ffi.WORKERS, head_dim + 2 + padded, LANES), jnp.float32),
+        jax.ShapeDtypeStruct((ffi.WORKERS, (head_dim + 2 + padded) * _width(queries), LANES), jnp.float32),
     ]
     table, columns = (jnp.zeros((0, 0, 0, 0)), jnp.zeros((0, 0, 0))) if bias is None else bias
     arguments = (queries, keys, values, visible, table.astype(jnp.float32), columns.astype(jnp.int32))

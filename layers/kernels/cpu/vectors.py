@@ -269,11 +269,14 @@ def as_floats(_: Any, sums: Any, excess: Any) -> Any:
 
 @_operation
 def where(_: Any, bits: Any, chosen: Any, other: Any) -> Any:
-    """One register, with `chosen`'s lanes where `bits` has a bit set."""
+    """`chosen`'s lanes where `bits` has a bit set, counted through its registers, and elsewhere those of `other`."""
 
     def emit(builder: Any, bits: Any, chosen: Any, other: Any) -> Any:
-        own_bits = builder.and_(_splat(builder, bits), _INTS([1 << lane for lane in range(LANES)]))
-        return [builder.select(builder.icmp_signed("!=", own_bits, _INTS(None)), chosen[0], other[0])]
+        registers = []
+        for index, register in enumerate(chosen):
+            own = builder.and_(_splat(builder, bits), _INTS([1 << index * LANES + lane for lane in range(LANES)]))
+            registers.append(builder.select(builder.icmp_signed("!=", own, _INTS(None)), register, other[0]))
+        return registers
 
     return chosen(types.int32, chosen, other), emit
 

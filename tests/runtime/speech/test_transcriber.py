@@ -48,7 +48,8 @@ def test_a_checkpoints_defaults_choose_the_prefix(defaults, prefix):
 
 def test_together_each_recording_gets_the_windows_and_retries_that_it_gets_alone():
     generator = speech.generator()
-    options = {"language": "en", "retry_temperatures": (0.4, 1.0), "logprob_threshold": -2.5}
+    options = {"language": "en", "retry_temperatures": (0.4, 1.0), "logprob_threshold": None}
+    options["compression_ratio_threshold"] = 1.0
     together = generator.transcribe(CLIPS, **options)
     alone = [generator.transcribe(clip, **options)[0] for clip in CLIPS]
     assert [one.segments for one in together] == [one.segments for one in alone]
@@ -111,7 +112,7 @@ def test_text_and_speech_models_name_each_others_call():
 def test_generate_searches_over_log_mel_frames_of_any_length():
     frames = [tiny.normal(length, 8) for length in (200, 37)]
     biases = [None, np.zeros((1, 1, 19), np.float32)]
-    found = speech.generator().generate(frames, cross_attention_logit_biases=biases, output_attentions=True)
+    found = speech.generator(logit_bias=None).generate(frames, cross_attention_logit_biases=biases, output_attentions=True)
     for own, [result] in zip(frames, found, strict=True):
         logits = tiny.full_pass(tiny.model(speech.CONFIG), own[None], np.array([[START, *result.tokens[:-1]]]))[0]
         assert (

@@ -32,7 +32,8 @@ def attended(queries, keys, pattern):
 
 
 @settings(max_examples=12)
-@example((3, 2, 3, 40, 300, 64), MASKS[0], "relative", False)
+@example((3, 2, 3, 50, 300, 64), MASKS[0], "relative", False)
+@example((1, 2, 1, 131, 70, 11), MASKS[1], "dense", True)
 @given(
     st.tuples(*(st.integers(1, most) for most in (3, 3, 5, 9, 40, 21))),
     st.sampled_from(MASKS),
