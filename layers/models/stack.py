@@ -111,19 +111,18 @@ class TokenStack(Stack):
     With `own_embedding` False, the caller passes the table in, so that a shared table is one parameter.
     """
 
-    config: TokenStackConfig
-
     def __init__(
         self, config: TokenStackConfig, *, rngs: nnx.Rngs, dtype: DTypeLike, own_embedding: bool = True
     ) -> None:
         gain = _embedding_gain(config)
+        self.vocab_size = config.vocab_size
         self.embedding = Matrix(normal(rngs, config.vocab_size, config.dim, dtype, gain)) if own_embedding else None
         super().__init__(config, rngs=rngs, dtype=dtype)
 
     def faults(self, token_ids: Int[Array, "batch length"], tokens: Tokens) -> Bool[Array, "batch length"]:
         """The real tokens that the model cannot take. Raises if they are concrete."""
         real = tokens.real
-        size = self.config.vocab_size
+        size = self.vocab_size
         faults = real & ((token_ids < 0) | (token_ids >= size))
         refuse(faults, f"row {{row}} has the token id {{value}}, but ids run from 0 to {size - 1}", token_ids)
         limit = self.config.max_positions

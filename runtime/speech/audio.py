@@ -68,7 +68,7 @@ def _opened(path: Any) -> Generator[Any]:
                 yield stream
     except BadAudio:
         raise
-    except (av.FFmpegError, ValueError) as error:
+    except (av.error.FFmpegError, ValueError) as error:
         raise BadAudio(f"is damaged, or is not audio: {getattr(error, 'strerror', error)}") from error
     except OSError as error:
         raise BadAudio(f"cannot be read: {error.strerror}") from error

@@ -68,7 +68,7 @@ def as_they_are(pieces: Sequence[Piece], length: int) -> Settled:
 
 def settle(pieces: Sequence[Piece], heard: Heard) -> Settled:
     """Keeps the pieces up to the first place where speech may have been passed over, or was left unfinished."""
-    closed = [piece for piece in pieces if piece.end is not None]
+    closed = [piece for piece in pieces if piece.end is not None and piece.end > piece.start]
     if not closed:
         return as_they_are(pieces, heard.length)
     for count, (piece, following) in enumerate(itertools.pairwise(closed), 1):

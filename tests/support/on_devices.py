@@ -10,6 +10,7 @@ import tempfile
 import foreign
 import jax
 import numpy as np
+import speech
 import tiny
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -40,6 +41,15 @@ def record_steps():
 
 def collectives(text):
     return collections.Counter(re.findall(r" (all-[a-z-]+|collective-[a-z-]+|reduce-scatter)\(", text))
+
+
+def transcribing():
+    clips = [speech.babble(1, seed) for seed in range(3)]
+    generator = speech.generator()
+    expected = generator.transcribe(clips, num_beams=1, **speech.UNCHECKED)
+    generator.mesh = jax.make_mesh((2, 2), ("data", "model"))
+    found = generator.transcribe(clips, num_beams=1, **speech.UNCHECKED)
+    assert [one.segments for one in found] == [one.segments for one in expected]
 
 
 def one_process():
@@ -129,4 +139,5 @@ if __name__ == "__main__":
         two_processes(sys.argv[1], int(sys.argv[2]))
     else:
         other_models()
+        transcribing()
         one_process()

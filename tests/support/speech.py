@@ -2,7 +2,6 @@
 
 import functools
 
-import av
 import families
 import numpy as np
 import tiny
@@ -55,6 +54,8 @@ def hiss(seconds, level=0.01, seed=0):
 
 def write(path, channels, codec, rate=RATE, video=False, delay=0.0):
     """A file of samples [channels, length]. With `video`, the sound starts `delay` seconds after the picture."""
+    import av  # Accelerator images lack it.
+
     layout = {1: "mono", 2: "stereo", 6: "5.1"}[len(channels)]
     with av.open(str(path), "w") as container:
         picture = container.add_stream("mpeg4", rate=10, width=16, height=16) if video else None

@@ -7,6 +7,7 @@ import drawing
 import jax
 import numpy as np
 import pytest
+import speech
 import tiny
 from hopper import either_way
 
@@ -72,6 +73,20 @@ def test_generating_gives_the_cpus_tokens(config, options):
         expected = generator(config).generate(INPUTS, **options)
     with on_accelerator():
         assert_same_results(generator(config).generate(INPUTS, **options), expected)
+
+
+@pytest.mark.gpu
+def test_transcribing_gives_the_cpus_results():
+    def run():
+        made = speech.generator()
+        made.model = jax.device_put(jax.device_get(made.model))
+        transcripts = made.transcribe([speech.babble(3), speech.babble(1)], **speech.UNCHECKED)
+        return [window.results for transcript in transcripts for window in transcript.windows]
+
+    with on_cpu():
+        expected = run()
+    with on_accelerator():
+        assert_same_results(run(), expected)
 
 
 @pytest.mark.gpu
