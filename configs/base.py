@@ -13,7 +13,7 @@ from typing import Any, Literal, Self
 
 def suggestion(name: str, known: Iterable[str]) -> str:
     """The tail of an error message about a misspelt name."""
-    known = sorted(known)
+    known = sorted(set(known))
     close = difflib.get_close_matches(name, known, n=1)
     return f"did you mean {close[0]!r}?" if close else f"the choices are: {', '.join(known) or 'none'}"
 

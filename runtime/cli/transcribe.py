@@ -62,6 +62,7 @@ def _record(path: str, transcript: Any, form: str, options: dict[str, Any]) -> s
 def transcribe(model: str, paths: list[str], values: FlagValues) -> int:
     if not paths:
         raise ValueError("usage: decodax transcribe MODEL FILE... [--format=text|jsonl|srt|vtt] [--output=PATH]")
+    paths = ["/dev/stdin" if path == "-" else path for path in paths]
     check_encoding_has_a_file(values)
     own_files = _own_files(paths, values)
     shared_file = None if values.output == "-" else values.output
@@ -81,6 +82,8 @@ def transcribe(model: str, paths: list[str], values: FlagValues) -> int:
             with _above_the_bar():
                 if transcript.error:
                     tell(transcript.error)
+                elif not transcript.segments:
+                    tell(f"no speech was found in {path}")
                 if shared is not None:
                     shared.write(_record(path, transcript, values.format, options))
                 elif transcript.segments or not transcript.error:

@@ -1,6 +1,7 @@
 """Recordings as mono samples at 16 kHz, from arrays and from whatever PyAV decodes."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Generator, Iterator
 from typing import Any
@@ -17,7 +18,12 @@ Samples = Float[np.ndarray, " samples"]
 _LOUDEST = 16
 # These formats state a length that is counted, where others may guess it from the bit rate.
 _EXACT_LENGTH = {"flac", "mp4", "aiff"}
-_LENGTH_TOLERANCE = 0.5
+# A WAV file that was written to a pipe states a size from this on, or none.
+_UNKNOWN_SIZE = 0x7F000000
+# In seconds: what may be missing from a file that counts as whole, and how far off a frame's time may be without a gap.
+_TOLERANCE = 0.5
+_JITTER = 0.05
+_CANCELLED = 0.01
 
 
 class BadAudio(ValueError):
@@ -90,36 +96,69 @@ def expected_seconds(item: Any) -> float | None:
         return _stated_seconds(stream)
 
 
+def _mono(frame: Any) -> Samples:
+    """The mean of a frame's channels. FFmpeg's own mix is louder than they are, and leaves some out."""
+    channels = frame.to_ndarray().reshape(frame.samples, -1)
+    mean = channels.mean(axis=1)
+    energies = np.square(channels).sum(axis=0)
+    # A miswired microphone gives two channels of opposite sign.
+    cancels = np.square(mean).sum() < _CANCELLED * energies.mean()
+    return checked_samples(channels[:, energies.argmax()] if cancels else mean)
+
+
 def _frames(stream: Any) -> Iterator[Any]:
-    """The decoded frames, and then None, which flushes a resampler."""
+    """The decoded frames. Like a player, it passes over tags and junk between them, but it raises for real losses."""
+    import av
+
+    lost = 0.0
     for packet in stream.container.demux(stream):
-        if packet.is_corrupt:
-            raise BadAudio("is damaged or cut off")
-        yield from packet.decode()
-    yield None
+        try:
+            yield from packet.decode()
+        except av.error.InvalidDataError:
+            lost += (packet.duration or 0) * stream.time_base
+    if lost > _TOLERANCE:
+        raise BadAudio(f"is damaged: {lost:.1f} seconds cannot be decoded")
+
+
+def _timeline(stream: Any) -> Iterator[Samples]:
+    """The samples, with silence wherever the sound starts late or has a gap, since subtitles go by the picture."""
+    import av
+
+    expected = (stream.container.start_time or 0) / 1e6
+    for _, alike in itertools.groupby(_frames(stream), lambda one: (one.rate, one.layout.name, one.format.name)):
+        resampler = av.AudioResampler(format="flt", rate=SAMPLE_RATE)
+        for frame in alike:
+            start = expected if frame.time is None else frame.time
+            gap = round((start - expected) * SAMPLE_RATE) if start - expected > _JITTER else 0
+            for done in range(0, gap, SAMPLE_RATE):
+                yield np.zeros(min(SAMPLE_RATE, gap - done), np.float32)
+            expected = start + frame.samples / frame.rate
+            yield from map(_mono, resampler.resample(frame))
+        yield from map(_mono, resampler.resample(None))
+
+
+def _missing_seconds(path: Any, stream: Any, found: float) -> float:
+    """How much shorter a file is than its header says, as far as that can be told."""
+    formats = set(stream.container.format.name.split(","))
+    if formats & _EXACT_LENGTH:
+        return (_stated_seconds(stream) or 0) - found
+    if "wav" not in formats or not os.path.isfile(path):
+        return 0
+    # FFmpeg takes a WAV file's length from its size.
+    stated = int(np.fromfile(path, "<u4", count=1, offset=4)[0])
+    return 0 if stated >= _UNKNOWN_SIZE else found * (stated / os.path.getsize(path) - 1)
 
 
 def _pieces(path: Any) -> Generator[Samples]:
     with _opened(path) as stream:
-        import av
-
-        # A video's sound may start after its picture, and subtitles go by the picture.
-        delay = (stream.start_time or 0) * stream.time_base - (stream.container.start_time or 0) / 1e6
-        yield np.zeros(max(round(delay * SAMPLE_RATE), 0), np.float32)
-        resampler = av.AudioResampler(format="flt", rate=SAMPLE_RATE)
-        count = 0
-        for frame in _frames(stream):
-            for resampled in resampler.resample(frame):
-                # FFmpeg's own mix to mono is louder than the channels, and leaves some out.
-                piece = resampled.to_ndarray().reshape(resampled.samples, -1).mean(axis=1)
-                count += len(piece)
-                yield checked_samples(piece)
-        if not count:
+        seconds = 0.0
+        for piece in _timeline(stream):
+            seconds += len(piece) / SAMPLE_RATE
+            yield piece
+        if not seconds:
             raise BadAudio("has no samples")
-        stated = _stated_seconds(stream) or 0
-        is_exact = not _EXACT_LENGTH.isdisjoint(stream.container.format.name.split(","))
-        if is_exact and count / SAMPLE_RATE < stated - _LENGTH_TOLERANCE:
-            raise BadAudio(f"is cut off after {count / SAMPLE_RATE:.1f} of its {stated:.1f} seconds")
+        if (missing := _missing_seconds(os.path.expanduser(path), stream, seconds)) > _TOLERANCE:
+            raise BadAudio(f"is cut off after {seconds:.1f} of its {seconds + missing:.1f} seconds")
 
 
 class AudioReader(contextlib.AbstractContextManager["AudioReader"]):
@@ -129,14 +168,23 @@ class AudioReader(contextlib.AbstractContextManager["AudioReader"]):
         self._pieces = _pieces(item) if is_path(item) else (checked_samples(whole) for whole in [item])
         self._held = np.zeros(0, np.float32)
         self._start = 0
+        self._problem: BadAudio | None = None
 
     def read(self, start: int, count: int) -> Samples:
-        """`count` samples from `start` on, or fewer at the end. `start` must lie within what was read before."""
+        """`count` samples from `start` on, or fewer at the end. `start` must lie within what was read before.
+
+        A file ends where it is damaged, and reading at that end raises.
+        """
         held = [self._held[start - self._start :]]
         missing = count - len(held[0])
-        while missing > 0 and (piece := next(self._pieces, None)) is not None:
-            held.append(piece)
-            missing -= len(piece)
+        try:
+            while missing > 0 and (piece := next(self._pieces, None)) is not None:
+                held.append(piece)
+                missing -= len(piece)
+        except BadAudio as problem:
+            self._problem = problem
+        if self._problem is not None and missing == count:
+            raise self._problem
         filled = [piece for piece in held if len(piece)] or held[:1]
         # A whole array stays a view.
         self._held = filled[0] if len(filled) == 1 else np.concatenate(filled)

@@ -1,8 +1,9 @@
 """From the arguments of `transcribe` to a checked job. No audio is decoded yet, and no weight is read."""
 
 import dataclasses
+import io
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ...configs.models import AudioEncoderConfig
@@ -50,7 +51,8 @@ def reads_audio(model: Any) -> bool:
 def as_recordings(audio: Any) -> list[Any]:
     """A lone path or array becomes a batch of one. An array is never split, since its rows might be channels."""
     is_array = hasattr(audio, "__array__") and getattr(getattr(audio, "dtype", None), "kind", "f") not in "OU"
-    return [audio] if is_array or is_path(audio) or isinstance(audio, bytes | Mapping) else list(audio)
+    is_lone = is_array or is_path(audio) or isinstance(audio, bytes | Mapping | io.IOBase)
+    return [audio] if is_lone or not isinstance(audio, Iterable) else list(audio)
 
 
 def _for_each(name: str, value: Any, count: int) -> list[Any]:
@@ -81,7 +83,10 @@ def _refuse_foreign_options(pipeline: Pipeline) -> None:
 
 
 def _settings(options: Mapping[str, Any], configs: Sequence[Search]) -> Transcription:
-    settings = Transcription(**{name: options[name] for name in Transcription.field_names() if name in options})
+    given = {name: options[name] for name in Transcription.field_names() if name in options}
+    if "retry_temperatures" in given and given["retry_temperatures"] is None:
+        given["retry_temperatures"] = ()
+    settings = Transcription(**given)
     if all(config.constraint is None for config in configs):
         return settings
     if settings.timestamps:

@@ -71,7 +71,7 @@ class SpecialTokens:
 
     def language(self, given: Any) -> str | None:
         """The code for a code or an English name. None means that it is to be detected."""
-        if given is None:
+        if given in (None, "auto"):
             return None if self.languages else "en"
         if not isinstance(given, str):
             raise ValueError(f"a language must be a code such as 'en', or None, got {given!r:.60}")

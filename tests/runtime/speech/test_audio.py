@@ -15,7 +15,9 @@ SOUND = speech.babble(3)
 
 def read(item):
     with AudioReader(item) as reader:
-        return reader.read(0, 10**9)
+        samples = reader.read(0, 10**9)
+        assert not len(reader.read(len(samples), 1))
+        return samples
 
 
 @pytest.mark.parametrize(
@@ -60,6 +62,35 @@ def test_half_a_file_is_not_taken_for_a_whole_one(name, codec, tmp_path):
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
     with pytest.raises(BadAudio, match=r"damaged|cut off"):
         read(path)
+
+
+def test_what_comes_before_the_damage_is_read(tmp_path):
+    path = speech.write(tmp_path / "a.wav", SOUND[None], "pcm_f32le")
+    path.write_bytes(path.read_bytes()[: -4 * speech.RATE])
+    with AudioReader(path) as reader:
+        np.testing.assert_array_equal(reader.read(0, 10**9), SOUND[: -speech.RATE])
+        with pytest.raises(BadAudio, match=r"cut off after 2\.0 of its 3\.0 seconds"):
+            reader.read(2 * speech.RATE, 10**9)
+
+
+@pytest.mark.parametrize("size", [0, 0x7FFFF000, 0xFFFFFFFF])
+def test_a_wav_file_that_was_written_to_a_pipe_is_whole(size, tmp_path):
+    data = bytearray(speech.write(tmp_path / "a.wav", SOUND[None], "pcm_f32le").read_bytes())
+    for place in (4, data.index(b"data") + 4):
+        data[place : place + 4] = size.to_bytes(4, "little")
+    (tmp_path / "a.wav").write_bytes(data)
+    np.testing.assert_array_equal(read(tmp_path / "a.wav"), SOUND)
+
+
+def test_joined_mp3_files_of_other_rates_and_with_junk_after_them_are_read_to_the_end(tmp_path):
+    first = speech.write(tmp_path / "a.mp3", SOUND[None], "libmp3lame").read_bytes()
+    second = speech.write(tmp_path / "b.mp3", np.tile(speech.babble(2, rate=48_000), (2, 1)), "libmp3lame", 48_000)
+    (tmp_path / "both.mp3").write_bytes(first + second.read_bytes() + bytes(5000))
+    assert len(read(tmp_path / "both.mp3")) / speech.RATE == pytest.approx(5, abs=0.3)
+
+
+def test_channels_of_opposite_sign_do_not_cancel(tmp_path):
+    np.testing.assert_array_equal(read(speech.write(tmp_path / "a.wav", np.stack([SOUND, -SOUND]), "pcm_f32le")), SOUND)
 
 
 def test_a_file_without_sound_says_why(tmp_path):

@@ -112,7 +112,9 @@ def test_text_and_speech_models_name_each_others_call():
 def test_generate_searches_over_log_mel_frames_of_any_length():
     frames = [tiny.normal(length, 8) for length in (200, 37)]
     biases = [None, np.zeros((1, 1, 19), np.float32)]
-    found = speech.generator(logit_bias=None).generate(frames, cross_attention_logit_biases=biases, output_attentions=True)
+    found = speech.generator(logit_bias=None).generate(
+        frames, cross_attention_logit_biases=biases, output_attentions=True
+    )
     for own, [result] in zip(frames, found, strict=True):
         logits = tiny.full_pass(tiny.model(speech.CONFIG), own[None], np.array([[START, *result.tokens[:-1]]]))[0]
         assert (
