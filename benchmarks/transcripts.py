@@ -66,41 +66,50 @@ def tokens(clips: Clips, folder: pathlib.Path) -> None:
             print(f"| {name} | {num_beams} | {timestamps} | {equal}/{len(clips)} | {wer:.1f} |", flush=True)
 
 
-def long_recordings(clips: Clips) -> Clips:
+def long_recordings(clips: Clips) -> dict[str, list[np.ndarray]]:
+    """Each kind of recording. A few words decide between the engines, so the pause is tried in several places."""
     parts = list(clips.values())
-    half = len(parts) // 2
     pause = np.zeros(40 * SAMPLE_RATE, np.float32)
     hiss = np.random.default_rng(0).normal(0, 0.003, len(pause)).astype(np.float32)
+
+    def with_inserted(inserted: np.ndarray, place: int) -> np.ndarray:
+        return np.concatenate([*parts[:place], inserted, *parts[place:]])
+
     return {
-        "Joined": np.concatenate(parts),
-        "With 40 s of silence in the middle": np.concatenate([*parts[:half], pause, *parts[half:]]),
-        "With 40 s of hiss after the third": np.concatenate([*parts[:3], hiss, *parts[3:]]),
-        "With 2.5 s of silence after each": np.concatenate(
-            [np.pad(one, (0, len(pause) // len(parts))) for one in parts]
-        ),
+        "Joined": [np.concatenate(parts)],
+        "40 s of silence after clip 4, 8 or 12": [with_inserted(pause, place) for place in (4, 8, 12)],
+        "40 s of hiss after clip 3": [with_inserted(hiss, 3)],
+        "2.5 s of silence after each": [np.concatenate([np.pad(one, (0, len(pause) // len(parts))) for one in parts])],
+    }
+
+
+def _long_form_errors(load: Any, name: str, clips: Clips, scratch: str) -> dict[str, list[float]]:
+    tokenizer = decodax.load(name).tokenizer
+
+    def texts(recordings: Any, timestamps: bool) -> list[str]:
+        paths = [f"{scratch}/{index}.npy" for index in range(len(recordings))]
+        for path, samples in zip(paths, recordings, strict=True):
+            np.save(path, samples)
+        engine = load(name, {"num_beams": 5, "language": "en", "timestamps": timestamps})
+        return list(map(tokenizer.decode, engine(paths)))
+
+    reference = " ".join(texts(clips.values(), timestamps=False))
+    return {
+        kind: [round(word_errors(tokenizer, [reference], [text]), 1) for text in texts(recordings, timestamps=True)]
+        for kind, recordings in long_recordings(clips).items()
     }
 
 
 def errors(clips: Clips, _: pathlib.Path) -> None:
     """Each engine's long transcripts against its own text for the single clips."""
     print("| Model | Recording | WER | faster-whisper's |\n" + "|---" * 4 + "|")
-    recordings = long_recordings(clips)
     for name in MODELS:
         engines.convert(name)
-        tokenizer = decodax.load(name).tokenizer
-        columns = []
         with tempfile.TemporaryDirectory() as scratch:
-            paths = [f"{scratch}/{index}.npy" for index in range(len(clips) + len(recordings))]
-            for path, samples in zip(paths, [*clips.values(), *recordings.values()], strict=True):
-                np.save(path, samples)
-            for load in (engines.load_decodax, engines.load_faster_whisper):
-                options = {"num_beams": 5, "language": "en"}
-                singles = load(name, options | {"timestamps": False})(paths[: len(clips)])
-                reference = " ".join(map(tokenizer.decode, singles))
-                rows = load(name, options | {"timestamps": True})(paths[len(clips) :])
-                columns.append([word_errors(tokenizer, [reference], [tokenizer.decode(row)]) for row in rows])
-        for recording, ours, theirs in zip(recordings, *columns, strict=True):
-            print(f"| {name} | {recording} | {ours:.1f} | {theirs:.1f} |", flush=True)
+            ours = _long_form_errors(engines.load_decodax, name, clips, scratch)
+            theirs = _long_form_errors(engines.load_faster_whisper, name, clips, scratch)
+        for kind in ours:
+            print(f"| {name} | {kind} | {ours[kind]} | {theirs[kind]} |", flush=True)
 
 
 def memory(clips: Clips, _: pathlib.Path) -> None:

@@ -42,8 +42,8 @@ class Transcription(Config):
         condition_on_prev_tokens: Whether a window is told the text before it.
         compression_ratio_threshold: Text that zlib shrinks by more than this repeats itself, and is tried again.
         logprob_threshold: Text whose tokens have a lower mean log-prob is tried again.
-        no_speech_threshold: Such doubtful text is dropped as silence if <|nospeech|> is likelier than this. With None,
-            steady sound is decoded too.
+        no_speech_threshold: A window whose try fails is silence if <|nospeech|> is likelier than this. With None,
+            nothing is taken for silence, not even steady sound.
         retry_temperatures: Those of the further tries, in order.
     """
 

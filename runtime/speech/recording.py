@@ -11,7 +11,7 @@ from ...configs.speech import SAMPLE_RATE, Transcription
 from ..results import Result
 from . import activity, timing
 from .audio import AudioReader, BadAudio, Samples
-from .checks import Verdict, judge
+from .checks import Verdict, is_made_up, judge
 from .listener import Encoded, Listener
 from .prefixes import SpecialTokens
 from .transcript import Segment, Transcript, Window
@@ -121,39 +121,39 @@ class Recording:
         is_cut = goes_on and end == len(samples)
         if is_cut and not self._timestamps:
             end = activity.quietest_late_moment(samples)
-        kept = yield from self._best_try(self._listener.encode(samples[:end]))
+        heard = timing.Heard(end, changing[: -(-end // activity.BLOCK)], is_cut)
+        kept = yield from self._best_try(self._listener.encode(samples[:end]), heard)
         if kept is None:
             # Speech near its end can be drowned in the verdict on the whole, so the second half is heard again.
             return min(end, self._shared.window // 2)
-        return self._keep(kept, timing.Heard(end, changing[: -(-end // activity.BLOCK)], is_cut))
+        return self._keep(kept, heard)
 
-    def _best_try(self, encoded: Encoded) -> Generator[Attempt, list[Result], _Try | None]:
+    def _best_try(self, encoded: Encoded, heard: timing.Heard) -> Generator[Attempt, list[Result], _Try | None]:
         """The first try that passes the checks, or else the best. None if the window has no speech."""
         special = self._special
         first_step = functools.cache(lambda: self._listener.first_probabilities(encoded, special.start))
         language = self._language or max(special.languages, key=lambda code: first_step()[special.languages[code]])
+        seconds_of_sound = heard.sound_between(0, heard.length) / SAMPLE_RATE
+        verdict_on = functools.partial(judge, seconds_of_sound=seconds_of_sound, settings=self._settings)
         most_no_speech = self._settings.no_speech_threshold
-        tries = []
+        tries: list[_Try] = []
         for number, temperature in enumerate([None, *self._settings.retry_temperatures]):
             prefix = special.prefix(self._lead(temperature), language, self._wanted.task, bool(self._timestamps))
             results = yield Attempt(encoded, prefix, self.position, number)
             if results[0].finish_reason == "nan":
                 raise BadAudio(f"made the model give NaN after {self.position / SAMPLE_RATE:.1f} s")
-            if temperature is not None:
-                results.sort(key=lambda result: judge(result, self._settings), reverse=True)
-            verdict = judge(results[0], self._settings)
-            tries.append(_Try(verdict, results, temperature))
-            if verdict.passes:
+            if tries:
+                results = sorted(results, key=lambda one: verdict_on(one).rank, reverse=True)[: len(tries[0].results)]
+            tries.append(_Try(verdict_on(results[0]), results, temperature))
+            if tries[-1].verdict.passes:
                 break
-            if (
-                most_no_speech is not None
-                and verdict.may_be_silence
-                and first_step()[special.no_speech] > most_no_speech
-            ):
+            if most_no_speech is not None and first_step()[special.no_speech] > most_no_speech:
                 return None
+        best = max(tries, key=lambda one: one.verdict.rank)
+        if most_no_speech is not None and is_made_up(tries[0].verdict, best.verdict):
+            return None
         self._language = language
-        best = max(tries, key=lambda one: one.verdict)
-        return best._replace(results=best.results[: len(tries[0].results)])
+        return best
 
     def _lead(self, temperature: float | None) -> list[int]:
         """The prompt, and as much of the latest text as fits beside it."""

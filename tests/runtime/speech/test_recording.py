@@ -117,11 +117,25 @@ def test_text_that_fails_a_check_is_tried_again_and_the_best_sample_kept(failure
     )
 
 
-def test_if_every_try_fails_the_likeliest_that_does_not_repeat_is_kept_and_leads_no_other():
-    failures = [said(0.0, *[9] * 60, 20.0), said(0.0, 2, 20.0, log_prob=-2), said(0.0, 9, 20.0, log_prob=-3)]
-    transcript, attempts = run(TALK, [said(0.0, 1, 25.0), *failures, said(0.0, 3, 25.0)], retry_temperatures=(0.4, 0.8))
-    assert transcript.text == "w1 w2 w3"
+def test_if_every_try_fails_the_likeliest_that_ends_is_kept_and_leads_no_other():
+    endless = said(0.0, *[9] * 60, reason="length")
+    failures = [endless, said(0.0, *range(15), 20.0, log_prob=-2), said(0.0, *range(16), 20.0, log_prob=-3)]
+    script = [said(0.0, 1, 25.0), *failures, said(0.0, 3, 25.0)]
+    transcript, attempts = run(TALK, script, retry_temperatures=(0.4, 0.8))
+    assert transcript.tokens == [1, *range(15), 3]
     assert [PREVIOUS in attempt.prefix for attempt in attempts] == [False, True, True, False, False]
+
+
+def test_a_speaker_who_repeats_is_believed_over_doubtful_samples():
+    script = [said(*[1, 2] * 30), said(*range(15), log_prob=-2)]
+    assert run(TALK[: 10 * RATE], script, retry_temperatures=(1.0,))[0].tokens == [1, 2] * 30
+
+
+@pytest.mark.parametrize("retry", [said(1, 2), said(*[9] * 60)])
+def test_a_few_words_or_more_repeats_after_an_endless_loop_are_no_speech(retry):
+    script = [said(*[9] * 60, reason="length"), retry]
+    assert run(TALK[: 10 * RATE], script, retry_temperatures=(1.0,))[0].silences == [(0, 10)]
+    assert run(TALK[: 10 * RATE], script, retry_temperatures=(1.0,), no_speech_threshold=None)[0].text
 
 
 def test_a_stop_ends_the_transcript_and_a_limit_is_reported():
