@@ -19,6 +19,11 @@ class _Bar(tqdm.auto.tqdm):
     def __init__(self, *arguments: Any, name: str = "", **options: Any) -> None:
         super().__init__(*arguments, **options | {"disable": None, "delay": 1, "leave": False})
 
+    def refresh(self, *arguments: Any, **options: Any) -> Any:
+        """The client redraws its bars when it is done, which would show them even if nothing was fetched."""
+        if not self.disable and self.n and self.format_dict["elapsed"] >= self.delay:
+            super().refresh(*arguments, **options)
+
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:

@@ -11,7 +11,8 @@ def _is_hidden(shown: bool | None) -> bool | None:
 
 def seconds_bar(total: float | None, shown: bool | None) -> tqdm.tqdm:
     """A bar that counts seconds of audio. With `shown` None, it appears only on a terminal."""
-    return tqdm.tqdm(total=total and round(total), unit="s", leave=False, disable=_is_hidden(shown))
+    layout = "{l_bar}{bar}| {n_fmt}/{total_fmt} s of audio [{elapsed}<{remaining}]"
+    return tqdm.tqdm(total=total and round(total), bar_format=layout, leave=False, disable=_is_hidden(shown))
 
 
 def with_progress[Item](

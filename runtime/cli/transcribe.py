@@ -8,6 +8,7 @@ import pathlib
 import sys
 from typing import Any
 
+import tqdm
 from absl.flags import FlagValues
 
 from ...configs.extras import require
@@ -79,7 +80,7 @@ def transcribe(model: str, paths: list[str], values: FlagValues) -> int:
         shared = None if has_own_file else stack.enter_context(Output(shared_file))
         for index, (path, transcript) in enumerate(zip(paths, transcripts, strict=True)):
             reasons["unread" if transcript.error else transcript.finish_reason] += 1
-            with _above_the_bar():
+            with tqdm.tqdm.external_write_mode(sys.stderr):
                 if transcript.error:
                     tell(transcript.error)
                 elif not transcript.segments:
@@ -90,9 +91,3 @@ def transcribe(model: str, paths: list[str], values: FlagValues) -> int:
                     with Output(own_files[index] if own_files else shared_file) as own:
                         own.write(_record(path, transcript, values.format, options))
     return max(report(reasons), int(reasons["unread"] > 0))
-
-
-def _above_the_bar() -> contextlib.AbstractContextManager[None]:
-    import tqdm
-
-    return tqdm.tqdm.external_write_mode(sys.stderr)

@@ -1,5 +1,6 @@
 import errno
 import http.server
+import io
 import json
 import os
 import subprocess
@@ -132,3 +133,11 @@ def test_trouble_with_the_cache_or_the_downloader_is_named(monkeypatch, error, m
     with pytest.raises(OSError, match=message) as caught:
         hub.download("owner/model", None, ["config.json"])
     assert caught.value.errno == getattr(error, "errno", None)
+
+
+def test_a_download_of_nothing_draws_no_bar_on_a_terminal():
+    terminal = io.StringIO()
+    terminal.isatty = lambda: True
+    with hub._Bar(file=terminal, total=0) as bar:
+        bar.set_description("Download complete")
+    assert not terminal.getvalue()

@@ -137,3 +137,8 @@ def test_an_evaluator_scores_the_transcripts():
     texts = [transcript.text for transcript in generator.transcribe(CLIPS, **options)]
     assert any(texts) and found.hypotheses == texts
     assert (found["wer"], found["cer"]) == (100 * jiwer.wer(references, texts), 100 * jiwer.cer(references, texts))
+
+
+def test_the_bar_counts_seconds_of_audio(capsys):
+    speech.generator().transcribe([speech.hiss(3), speech.hiss(4)], progress=True)
+    assert "/7 s of audio" in capsys.readouterr().err
