@@ -8,7 +8,6 @@ import pathlib
 import sys
 from typing import Any
 
-import tqdm
 from absl.flags import FlagValues
 
 from ...configs.extras import require
@@ -72,6 +71,8 @@ def transcribe(model: str, paths: list[str], values: FlagValues) -> int:
     options = _options(values)
     require("audio", "av")
     generator = load_generator(model, values)
+    import tqdm  # Not before there is work, so that --help stays quick.
+
     transcripts = generator.transcribe_each(paths, slots=values.slots, strict=False, **options)
     reasons: collections.Counter[str] = collections.Counter()
     # The file of one recording is left as it was if that fails. Lines for several stay aligned with them.
