@@ -60,7 +60,7 @@ def checked_samples(item: Any) -> Samples:
 def _opened(path: Any) -> Generator[Any]:
     """The stream of a file's sound. Whatever goes wrong in reading it becomes `BadAudio`."""
     require("audio", "av")
-    import av
+    import av.error
 
     try:
         # Given a name, FFmpeg would follow a URL, and so it would inside a playlist.
@@ -108,7 +108,7 @@ def _mono(frame: Any) -> Samples:
 
 def _frames(stream: Any) -> Iterator[Any]:
     """The decoded frames. Like a player, it passes over tags and junk between them, but it raises for real losses."""
-    import av
+    import av.error
 
     lost = 0.0
     for packet in stream.container.demux(stream):
