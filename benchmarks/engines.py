@@ -29,9 +29,11 @@ def load_decodax(model: str, options: dict[str, Any], dtype: str = "float32", ba
 
     overrides = None
     if backend != "auto":
+        from decodax.pretrained.checkpoint import FAMILIES
         from decodax.pretrained.files import CONFIG, Files
 
-        overrides = with_backend(backend, Files(model, None).json(CONFIG).get("is_encoder_decoder", False))
+        family = FAMILIES[Files(model, None).json(CONFIG)["model_type"]]
+        overrides = with_backend(backend, hasattr(family.preset, "encoder"))
     generator = decodax.load(model, dtype=dtype, overrides=overrides)
     if "language" in options:
         return lambda paths: [one.tokens for one in generator.transcribe([np.load(path) for path in paths], **options)]
