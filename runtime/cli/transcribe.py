@@ -66,8 +66,9 @@ def transcribe(model: str, paths: list[str], values: FlagValues) -> int:
     check_encoding_has_a_file(values)
     own_files = _own_files(paths, values)
     shared_file = None if values.output == "-" else values.output
-    for index, path in enumerate(paths):
-        check_output(own_files[index] if own_files else shared_file, path, *constraint_files(values))
+    targets = own_files or [shared_file] * len(paths)
+    for path, target in zip(paths, targets, strict=True):
+        check_output(target, path, *constraint_files(values))
     options = _options(values)
     require("audio", "av")
     generator = load_generator(model, values)
@@ -79,7 +80,7 @@ def transcribe(model: str, paths: list[str], values: FlagValues) -> int:
     has_own_file = own_files is not None or len(paths) == 1
     with contextlib.ExitStack() as stack:
         shared = None if has_own_file else stack.enter_context(Output(shared_file))
-        for index, (path, transcript) in enumerate(zip(paths, transcripts, strict=True)):
+        for path, target, transcript in zip(paths, targets, transcripts, strict=True):
             reasons["unread" if transcript.error else transcript.finish_reason] += 1
             with tqdm.tqdm.external_write_mode(sys.stderr):
                 if transcript.error:
@@ -89,6 +90,6 @@ def transcribe(model: str, paths: list[str], values: FlagValues) -> int:
                 if shared is not None:
                     shared.write(_record(path, transcript, values.format, options))
                 elif transcript.segments or not transcript.error:
-                    with Output(own_files[index] if own_files else shared_file) as own:
+                    with Output(target) as own:
                         own.write(_record(path, transcript, values.format, options))
     return max(report(reasons), int(reasons["unread"] > 0))

@@ -77,7 +77,8 @@ def settle(pieces: Sequence[Piece], heard: Heard) -> Settled:
             return as_they_are(closed[:count], piece.end)
     end = closed[-1].end
     assert end is not None
-    has_more = len(closed) < len(pieces) and heard.sound_between(end, heard.length) > _SHORTEST_REST
-    if heard.is_cut or has_more or heard.sound_between(end, heard.length) > _MISSED:
+    sound_left = heard.sound_between(end, heard.length)
+    has_more = len(closed) < len(pieces) and sound_left > _SHORTEST_REST
+    if heard.is_cut or has_more or sound_left > _MISSED:
         return as_they_are(closed, min(end, heard.length))
     return as_they_are(pieces, heard.length)
